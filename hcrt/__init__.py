@@ -1,0 +1,1 @@
+"""Run many parallel jobs of mixed sizes inside one MPI launch."""

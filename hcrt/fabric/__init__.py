@@ -1,0 +1,1 @@
+"""Messaging between nodes: real MPI sends, along the links of the topology."""

@@ -1,0 +1,1 @@
+"""Rank 0: it decides and records, and runs no job."""

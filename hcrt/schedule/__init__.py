@@ -1,0 +1,1 @@
+"""Allocation, queueing, migration planning and the job life cycle. Pure."""

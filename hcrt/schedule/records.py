@@ -1,0 +1,207 @@
+"""What a job is, and everything that can happen in a run.
+
+The journal is these records, one JSON object a line, so a change here is a change of the released format.
+Times are seconds since the epoch; nodes are their addresses in the run's network.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+EndState = Literal["done", "failed", "timeout", "cancelled", "skipped"]
+JobState = Literal["queued", "running", "moving"] | EndState
+
+# Inclusive ranges of job ids, so that waiting for a whole sweep takes two numbers.
+JobRanges = tuple[tuple[int, int], ...]
+
+
+class Options(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How a job wants to be run."""
+
+    ranks: int = 1
+    name: str = ""
+    timeout: float | None = None
+    retries: int = 0
+    priority: int = 0
+    after: JobRanges = ()
+    env: tuple[tuple[str, str], ...] = ()
+    cwd: str | None = None
+    stdin: str | None = None  # A file for rank 0 to read, relative to cwd.
+    fresh: bool = False
+    split: bool = True
+    on: str | None = None
+    threads: int = 1
+    gpus: int = 0
+    checkpoint_every: float | None = None  # None is the default period, and 0 is never.
+    launcher: tuple[str, ...] = ()
+
+
+class Command(Struct, frozen=True, tag="command", tag_field="kind", gc=False):
+    """A program, started once for each rank."""
+
+    argv: tuple[str, ...]
+
+
+class Function(Struct, frozen=True, tag="function", tag_field="kind", omit_defaults=True):
+    """An importable function, written ``module:name``. The run directory keeps its result."""
+
+    target: str
+    kwargs: dict[str, Any] = {}
+
+
+class Call(Struct, frozen=True, tag="call", tag_field="kind", gc=False):
+    """A pickled call. Only the host's memory holds the pickle, and only its client gets the result."""
+
+    label: str
+
+
+Task = Command | Function | Call
+
+
+class Event(Struct, tag=str.lower, tag_field="event", omit_defaults=True, gc=False):
+    time: float
+
+
+class Created(Event):
+    """The first line of every journal."""
+
+    format: int
+    job_file: str | None = None
+    digest: str | None = None  # Of the jobs that the job file describes.
+
+
+class Site(Struct, frozen=True, omit_defaults=True):
+    """Where a node is."""
+
+    node: int
+    machine: str
+    pid: int = 0
+    gpus: tuple[str, ...] = ()  # All that its machine has.
+
+
+class Launched(Event):
+    """A host took charge of the run. Whatever was running before it is queued again."""
+
+    topology: str
+    allocator: str
+    queue: str
+    sites: list[Site]
+    preload: tuple[str, ...] = ()
+
+
+class Context(Event):
+    """A submitter's surroundings, recorded once for all the jobs that share them."""
+
+    id: int
+    cwd: str
+    path: tuple[str, ...] = ()  # Put in front of sys.path, for functions.
+    env: dict[str, str] | None = None  # None stands for the environment of the launch.
+
+
+class Submitted(Event):
+    id: int  # Ids count up from 1 without gaps.
+    task: Task
+    options: Options
+    context: int = 0
+    parameters: dict[str, Any] | None = None  # The job's case of a sweep.
+
+
+class Started(Event):
+    id: int
+    nodes: tuple[int, ...]  # In rank order; each rank has `threads` of them, and runs on the first.
+
+
+class Noted(Event):
+    """Why a job waits, or what is odd about a running one."""
+
+    id: int
+    reason: str
+
+
+class Requeued(Event):
+    id: int
+    reason: str
+    # What ended the attempt. Only a failure spends a retry, and "reopened" starts the count again.
+    cause: Literal["failure", "node", "interrupted", "reopened"]
+
+
+class Moving(Event):
+    id: int
+    to: tuple[int, ...]
+    reason: str
+
+
+class Moved(Event):
+    id: int
+    nodes: tuple[int, ...]
+    paths: tuple[tuple[int, ...], ...] = ()  # By rank, as stamped by the nodes on the way.
+    size: int = 0  # Bytes of state, over all ranks.
+    pause: float = 0.0
+
+
+class Stayed(Event):
+    """A move could not finish, and the job goes on where it was."""
+
+    id: int
+    reason: str
+
+
+class Checkpointed(Event):
+    id: int
+    step: int
+
+
+class Ended(Event):
+    id: int
+    state: EndState
+    reason: str = ""
+    exit_code: int | None = None
+    result: Any = None  # A Function's value on rank 0, or a short rendering of it if `pickled`.
+    pickled: bool = False  # JSON cannot hold the value exactly, so a file in results/ does.
+
+
+class NodeChanged(Event):
+    node: int
+    state: Literal["up", "drained", "down"]
+    reason: str = ""
+
+
+class Faulted(Event):
+    """The links that the fabric now avoids, all of them, each with its lower end first."""
+
+    links: tuple[tuple[int, int], ...]
+
+
+class Traffic(Event):
+    """Bytes that a node has sent to each neighbour since its last such record."""
+
+    node: int
+    sent: dict[int, int]
+
+
+class Stopped(Event):
+    """The launch ended in good order. Whatever was running is queued again."""
+
+    reason: str
+
+
+Record = (
+    Created
+    | Launched
+    | Context
+    | Submitted
+    | Started
+    | Noted
+    | Requeued
+    | Moving
+    | Moved
+    | Stayed
+    | Checkpointed
+    | Ended
+    | NodeChanged
+    | Faulted
+    | Traffic
+    | Stopped
+)

@@ -1,0 +1,1 @@
+"""Addresses, subcubes, networks, routes, broadcast trees and embeddings. Pure."""

@@ -1,0 +1,177 @@
+"""What a client asks of the host, and what the host answers. Each request gets one reply, or `Refusal`."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from hcrt.schedule.records import EndState, Options, Task
+
+
+class Settings(Struct, frozen=True):
+    """What a launch is started with."""
+
+    dir: str
+    size: int | None = None  # None: all that the launcher, the allocation or the machine has.
+    topology: str = "hypercube"
+    allocator: str = "auto"
+    queue: str = "backfill"
+    preload: tuple[str, ...] = ()
+    mpiexec_args: tuple[str, ...] = ()
+    reopen_failed: bool = False
+    temporary: bool = False  # The host deletes the run directory as it ends.
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+# A pickle itself if it is small, or else the place of its blob among those sent with the message.
+Payload = bytes | int
+
+
+class Surroundings(Struct, array_like=True):
+    cwd: str
+    path: tuple[str, ...]
+    env: dict[str, str]
+
+
+class NewJob(Struct, array_like=True, gc=False):
+    task: Task
+    options: Options
+    call: Payload = b""
+    needs: tuple[int, ...] = ()  # Jobs whose results are among the arguments.
+    shares: tuple[int, ...] = ()
+
+
+class Submit(Message):
+    """Answered with the id of the first job, once all are in the journal. The others follow it."""
+
+    jobs: list[NewJob]
+    surroundings: Surroundings | None = None  # None: as in this client's last Submit.
+    follow: bool = False  # Send this client the jobs' `News`, and cancel its calls if it goes away.
+
+
+class Check(Message):
+    """Refused if no job with these options could ever run."""
+
+    options: Options
+
+
+class Cancel(Message):
+    """Answered with the ids of the jobs that this ends."""
+
+    jobs: list[int]
+    running: bool = True  # End them even if they have started.
+
+
+class Wait(Message):
+    """Answered once these jobs have ended; for None, once no job is left unfinished."""
+
+    jobs: list[int] | None = None
+
+
+class Migrate(Message):
+    """Answered once the job has moved, with its new nodes' names; refused if it stays."""
+
+    job: int
+    to: str | None = None
+
+
+class Compact(Message):
+    """Answered, when all moves are over, with the ids of the jobs that moved."""
+
+
+class Drain(Message):
+    """Answered, when the moves that it causes are over, with the id of a job that stays, or None."""
+
+    node: str
+    undo: bool = False
+
+
+class Stop(Message):
+    """Checkpoint what can be, queue running jobs again and end the launch. The socket's end is the answer."""
+
+    reason: str
+
+
+class Share(Message):
+    """Broadcast the blob sent with this to every node. Answered with the share's id."""
+
+
+class Unshare(Message):
+    share: int
+
+
+class Seen(Message):
+    """The client has this many of its jobs' endings, so the host need not keep their results."""
+
+    endings: int
+
+
+class Ping(Message):
+    """Send a real message, or a broadcast if `target` is None. Answered with what `ping --json` prints."""
+
+    source: str
+    target: str | None
+    mode: str = "single"
+    route: str = "sdf"
+    size: int = 0
+    tree: str | None = None
+
+
+class Fault(Message):
+    """Make a node (one address) or a link (two) drop, or corrupt, what the fabric sends through it."""
+
+    ends: list[str]
+    corrupt: bool = False
+
+
+class Heal(Message):
+    """Undo every `Fault`."""
+
+
+Request = (
+    Submit
+    | Check
+    | Cancel
+    | Wait
+    | Migrate
+    | Compact
+    | Drain
+    | Stop
+    | Share
+    | Unshare
+    | Seen
+    | Ping
+    | Fault
+    | Heal
+)
+
+
+class Reply(Message):
+    ticket: int
+    value: Any = None
+
+
+class Refusal(Message):
+    ticket: int
+    message: str
+
+
+class Ending(Struct, array_like=True, gc=False):
+    job: int
+    state: EndState
+    values: list[Payload]  # Each rank's result, or the one exception that failed the job.
+    reason: str = ""
+    exit_code: int | None = None
+
+
+class News(Message):
+    """What became of the jobs that a client follows."""
+
+    started: list[int]
+    output: list[tuple[int, bytes]]  # Lines of a job's log.
+    endings: list[Ending]
+
+
+Answer = Reply | Refusal | News
