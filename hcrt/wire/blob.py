@@ -1,0 +1,88 @@
+"""Large buffers in shared memory, handed from process to process as file descriptors.
+
+A blob is an anonymous file, so nothing is left behind however its holders end. Touching new pages costs
+ten times as much as copying into old ones, so each process keeps the last few files that it made and
+uses them again. It needs no message to learn that a file is free: every holder's descriptor carries a
+shared lock, which the kernel drops with the last descriptor or mapping that refers to it.
+"""
+
+import fcntl
+import mmap
+import os
+import threading
+from functools import cached_property
+from typing import Self
+
+# Below this size it is cheaper to copy bytes through sockets.
+LARGE = 1 << 20
+
+_POOL_BYTES = 192 << 20
+_POOL_FILES = 8
+
+
+class Blob:
+    """`size` bytes at the start of an anonymous file. It is freed with its last holder."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd = fd
+        self.size = size
+
+    @classmethod
+    def open(cls, pid: int, fd: int, size: int) -> Self:
+        """Become a holder of a blob that a process on this machine holds now."""
+        blob = cls(os.open(f"/proc/{pid}/fd/{fd}", os.O_RDWR), size)
+        fcntl.flock(blob.fd, fcntl.LOCK_SH)
+        return blob
+
+    @classmethod
+    def allocate(cls, size: int) -> Self:
+        """Return a blob of undefined content, to be filled through `view`."""
+        with _pool_lock:
+            file = next((file for file in _pool if file.is_free_for(size)), None) or _File(size)
+            blob = cls.open(os.getpid(), file.fd, size)
+            blob.view = memoryview(file.memory)[:size]
+            if file not in _pool and size <= _POOL_BYTES:
+                _pool.append(file)
+                while len(_pool) > _POOL_FILES or sum(len(kept.memory) for kept in _pool) > _POOL_BYTES:
+                    del _pool[0]
+            return blob
+
+    @cached_property
+    def view(self) -> memoryview:
+        """The bytes, read-only unless this process allocated them. Keep the blob while you use them."""
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        return memoryview(mmap.mmap(self.fd, max(self.size, 1), flags, mmap.PROT_READ))[: self.size]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __del__(self, close: object = os.close) -> None:
+        close(self.fd)  # type: ignore[operator]  # Bound early: `os` may be gone at interpreter exit.
+
+
+class _File:
+    def __init__(self, size: int) -> None:
+        self.fd = os.memfd_create("hcrt")
+        self._owner = Blob(self.fd, size)  # Closes the descriptor with this object.
+        os.posix_fallocate(self.fd, 0, max(size, 1))  # Fails cleanly where a page fault would be SIGBUS.
+        self.memory = mmap.mmap(self.fd, max(size, 1), mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+    def is_free_for(self, size: int) -> bool:
+        if not size <= len(self.memory) <= 2 * size:
+            return False
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        return True
+
+
+_pool: list[_File] = []
+_pool_lock = threading.Lock()
+
+
+def empty_pool() -> None:
+    """Give the memory that is kept for reuse back to the system."""
+    with _pool_lock:
+        _pool.clear()

@@ -1,0 +1,77 @@
+"""The single-threaded event loop of the host and of each node."""
+
+import heapq
+import itertools
+import select
+import time
+from collections.abc import Callable
+
+Callback = Callable[[], object]
+
+
+class Timer:
+    __slots__ = ("callback",)
+
+    def __init__(self, callback: Callback) -> None:
+        self.callback: Callback | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Loop:
+    """Waits for file descriptors, timers, and one source that has to be polled: MPI."""
+
+    def __init__(self) -> None:
+        # Called before every wait, after `settle`. It may run handlers, and returns the longest time
+        # that the loop may then sleep: None for no limit, and 0 whenever it ran a handler.
+        self.poller: Callable[[], float | None] = lambda: None
+        # Called once after each round of events, so that their consequences are sent in one go.
+        self.settle: Callback = lambda: None
+        self._epoll = select.epoll()
+        self._watchers: dict[int, Callback] = {}
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._sweep_at = 1024
+
+    def watch(self, fd: int, callback: Callback, *, writing: bool = False) -> None:
+        """Call back while fd is readable or closed, and with `writing` also while it is writable."""
+        events = select.EPOLLIN | (select.EPOLLOUT if writing else 0)
+        (self._epoll.modify if fd in self._watchers else self._epoll.register)(fd, events)
+        self._watchers[fd] = callback
+
+    def unwatch(self, fd: int) -> None:
+        if self._watchers.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def after(self, seconds: float, callback: Callback) -> Timer:
+        if len(self._timers) > self._sweep_at:  # Cancelled time limits would pile up for hours.
+            self._timers[:] = [entry for entry in self._timers if entry[2].callback]
+            heapq.heapify(self._timers)
+            self._sweep_at = 1024 + 2 * len(self._timers)
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
+        return timer
+
+    def run(self, until: Callable[[], object]) -> None:
+        timers, watchers = self._timers, self._watchers
+        while True:
+            self.settle()
+            patience = self.poller()
+            if until():
+                return
+            while timers and timers[0][2].callback is None:
+                heapq.heappop(timers)
+            if timers and patience != 0:
+                due = min(max(timers[0][0] - time.monotonic(), 0), 3600)
+                patience = due if patience is None else min(patience, due)
+            if patience and patience < 0.001:  # epoll would round this up to a millisecond.
+                select.select([self._epoll], [], [], patience)
+                patience = 0
+            for fd, _ in self._epoll.poll(patience, 64):
+                if callback := watchers.get(fd):  # An earlier callback may have unwatched it.
+                    callback()
+            now = time.monotonic()
+            while timers and timers[0][0] <= now:
+                if callback := heapq.heappop(timers)[2].callback:
+                    callback()
