@@ -1,0 +1,177 @@
+"""Turns the values that users give, in Python, on the command line or in a job file, into valid `Options`."""
+
+import datetime
+import math
+import operator
+import os
+import re
+import shlex
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from hcrt.errors import Refused
+from hcrt.schedule.records import JobRanges, Options
+
+_LARGEST = 2**31 - 1
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(ms|sec|s|min|m|h|d) *"
+_CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
+
+
+def make_options(base: Options, /, **given: Any) -> Options:
+    """Return `base` with these options changed. `env` adds to that of `base`, and None restores a default."""
+    changes = {}
+    for key, value in given.items():
+        if key not in _READERS:
+            raise Refused(f'unknown option "{key}"; {suggest(key, _READERS)}')
+        try:
+            changes[key] = getattr(_DEFAULTS, key) if value is None else _READERS[key](value)
+        except Refused as error:
+            raise Refused(f"{key}: {error}") from None
+    if given.get("env") is not None:
+        changes["env"] = tuple(dict(base.env + changes["env"]).items())
+    return replace(base, **changes)
+
+
+def parse_duration(value: object) -> float:
+    """Return the seconds in a number, a timedelta, or text such as "10m", "1h30m" or "1-12:00:00"."""
+    seconds = math.nan
+    if isinstance(value, datetime.timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, str) and (clock := re.fullmatch(_CLOCK, value.strip())):
+        parts = zip(clock.groups("0"), ("d", "h", "m", "s"), strict=True)
+        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+    elif isinstance(value, str) and re.fullmatch(f" *(?:{_AMOUNT})+", value):
+        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_AMOUNT, value))
+    elif not isinstance(value, bool):
+        seconds = _as_float(value)
+    if not 0 <= seconds < math.inf:
+        raise Refused(f'{value!r} is no duration: give seconds, or text such as "10m", "1h30m" or "01:30:00"')
+    return seconds
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    """Name the choice that a mistyped word probably stands for, or else some that there are."""
+    from difflib import get_close_matches
+
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f'did you mean "{close[0]}"?'
+    names = list(choices)
+    return f"the choices are {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}"
+
+
+def as_text(value: object) -> str:
+    """Return text or a path as text that the journal and the operating system can both hold."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise Refused(f"expected text, not {value!r}")
+    if "\0" in text:
+        raise Refused(f"{text!r} holds a NUL byte: remove it")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Refused(f"{os.fsencode(text)!r} is not UTF-8: rename it, or put it in a script") from None
+    return str(text)
+
+
+def as_words(value: object) -> tuple[str, ...]:
+    """Return a command line, given as a list or as text that is split as a shell would split it."""
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value)
+        except ValueError as error:
+            raise Refused(f"cannot split {value!r} into words ({str(error).lower()}): use a list") from None
+    if not isinstance(value, list | tuple):
+        raise Refused(f"expected text or a list of words, not {value!r}")
+    return tuple(map(_word, value))
+
+
+def _word(value: object) -> str:
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else as_text(value)
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _integer(least: int, value: Any) -> int:
+    try:
+        # Spreadsheets and data frames write a whole number as 4.0 when they please.
+        number = int(re.sub(r"\.0+$", "", value)) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        number = None
+    if number is None or isinstance(value, bool):
+        raise Refused(f"expected a whole number, not {value!r}")
+    if not least <= number <= _LARGEST:
+        raise Refused(
+            f"must be {f'at least {least}' if number < least else f'at most {_LARGEST}'}, not {number}"
+        )
+    return number
+
+
+def _flag(value: object) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "false"):
+        raise Refused(f"expected true or false, not {value!r}")
+    return text == "true"
+
+
+def _timeout(value: object) -> float:
+    if seconds := parse_duration(value):
+        return seconds
+    raise Refused("must be more than 0; leave it out for no limit")
+
+
+def _name(value: object) -> str:
+    # A name is only ever shown, so bytes that are not UTF-8 can be spelled out instead of refused.
+    return as_text(os.fsencode(value).decode(errors="backslashreplace") if isinstance(value, str) else value)
+
+
+def _path(value: object) -> str:
+    if path := as_text(value):
+        return path
+    raise Refused("the path is empty")
+
+
+def _environment(value: object) -> tuple[tuple[str, str], ...]:
+    if not isinstance(value, Mapping):
+        raise Refused(f"expected a table of names and values, not {value!r}")
+    for name in value:
+        if not as_text(name) or "=" in name:
+            raise Refused(f"{name!r} cannot be the name of an environment variable")
+    return tuple((name, _word(text)) for name, text in value.items())
+
+
+def _ranges(value: object) -> JobRanges:
+    ids = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    ranges: list[tuple[int, int]] = []
+    for job in sorted({_integer(1, job) for job in ids}):
+        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == job - 1 else job, job))
+    return tuple(ranges)
+
+
+_DEFAULTS = Options()
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "ranks": partial(_integer, 1),
+    "name": _name,
+    "timeout": _timeout,
+    "retries": partial(_integer, 0),
+    "priority": partial(_integer, -_LARGEST),
+    "after": _ranges,
+    "env": _environment,
+    "cwd": _path,
+    "stdin": _path,
+    "fresh": _flag,
+    "split": _flag,
+    "on": as_text,
+    "threads": partial(_integer, 1),
+    "gpus": partial(_integer, 0),
+    "checkpoint_every": parse_duration,
+    "launcher": as_words,
+}

@@ -1,0 +1,115 @@
+"""The folder that holds all that is known of a run. docs/run-directory.md describes its files."""
+
+import fcntl
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from hcrt.errors import Refused
+from hcrt.schedule.records import Record
+
+# Linux's open file description locks. Unlike flock they can be probed, and unlike POSIX locks they outlast
+# a reader's close(). Pythons built against an old libc lack their names.
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi0q")
+_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+_DRAFT = ".journal-draft-"
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self.journal = self.path / "journal.jsonl"
+        self.launch_log = self.path / "launch.log"
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], records: Iterable[Record]) -> "RunDirectory":
+        """Make a run in a new or empty folder. Its journal appears with all these records, or not at all."""
+        rundir = cls(path)
+        taken = Refused(f"{path} already holds a run: resume it, or name a new folder")
+        try:
+            rundir.path.mkdir(0o700, parents=True, exist_ok=True)
+            if rundir.exists():
+                raise taken
+            if any(not name.startswith(_DRAFT) for name in os.listdir(rundir.path)):
+                raise Refused(f"{path} holds other files: name a new or empty folder as the run directory")
+            rundir.path.chmod(0o700)
+            if not rundir._publish(msgspec.json.Encoder().encode_lines(records)):
+                raise taken
+        except OSError as error:
+            raise Refused(f"cannot make the run directory {path}: {error.strerror}") from None
+        return rundir
+
+    def _publish(self, lines: bytes) -> bool:
+        draft = self.path / f"{_DRAFT}{os.urandom(8).hex()}"
+        try:
+            with draft.open("xb") as file:
+                file.write(lines)
+                file.flush()
+                os.fsync(file.fileno())
+            os.link(draft, self.journal)  # Unlike a rename, this fails if another creator was quicker.
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    def exists(self) -> bool:
+        return self.journal.exists()
+
+    def open_journal(self, flags: int = os.O_RDONLY) -> int:
+        try:
+            return os.open(self.journal, flags)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Refused(f"{self.path} holds no run: name a folder that hcrt made") from None
+        except OSError as error:
+            raise Refused(f"cannot open {self.journal}: {error.strerror}") from None
+
+    def lock(self) -> int:
+        """Open the journal as its one writer, until the descriptor is closed or the process dies."""
+        fd = self.open_journal(os.O_RDWR | os.O_APPEND)
+        try:
+            fcntl.fcntl(fd, _F_OFD_SETLK, _WHOLE_FILE)
+        except OSError as error:
+            os.close(fd)
+            if isinstance(error, BlockingIOError | PermissionError):
+                raise self.in_use() from None
+            raise Refused(
+                f"cannot lock {self.journal}: {error.strerror}; use a file system that has locks"
+            ) from None
+        return fd
+
+    def in_use(self) -> Refused:
+        return Refused(f"{self.path} is in use by a live launch: wait for it, or end it with `hcrt stop`")
+
+    def is_live(self) -> bool:
+        """Whether a host holds the lock, on this machine or another."""
+        try:
+            with self.journal.open("rb") as file:
+                kind: int = _FLOCK.unpack(fcntl.fcntl(file, _F_OFD_GETLK, _WHOLE_FILE))[0]
+        except OSError:
+            return False
+        return kind != fcntl.F_UNLCK
+
+    @contextmanager
+    def socket_address(self) -> Iterator[str]:
+        """A path to the host's socket that fits the 107 bytes that Linux allows an address."""
+        fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+        try:
+            yield f"/proc/self/fd/{fd}/socket"
+        finally:
+            os.close(fd)
+
+    def log(self, job: int) -> Path:
+        return self.path / f"logs/{job}.log"
+
+    def result(self, job: int) -> Path:
+        return self.path / f"results/{job}.pickle"
+
+    def checkpoints(self, job: int) -> Path:
+        return self.path / f"checkpoints/{job}"
