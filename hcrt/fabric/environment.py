@@ -1,0 +1,11 @@
+"""What MPICH must be told before `mpi4py.MPI` is imported in the host or a node."""
+
+MPI_ENVIRONMENT: dict[str, str] = {
+    # Otherwise MPI_Finalize waits for ranks that have died.
+    "MPIR_CVAR_NO_COLLECTIVE_FINALIZE": "1",
+    # A rank has one pool of 16 KiB cells for all its sends on a machine, and only the receiver frees a
+    # cell. A dead or stopped peer keeps two for each credit of its pipe and, where the kernel forbids
+    # cross-memory attach, 65 more for the piece that it was receiving. This pool outlasts five such peers.
+    "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_NUM_CELLS": "512",
+    "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_CELL_SIZE": "16384",
+}

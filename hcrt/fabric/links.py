@@ -1,0 +1,270 @@
+"""Pipes between MPI ranks: first in, first out, never blocking, and asleep when idle.
+
+A short message is one MPI send, which the library completes without the receiver's help. A long one goes
+in pieces: a short announcement each, then the bytes on a second communicator, received straight into their
+place. Each short message or piece costs a credit, and credits come back in the tags of the traffic going
+the other way. So a peer that stops reading ties up only a fixed part of MPI's buffers, which all peers share.
+
+MPI cannot sleep until a message comes. On one machine a sender therefore rings the receiver's doorbell, an
+empty datagram, after sending. Across machines, and during a long transfer, ranks test with a backoff.
+"""
+
+import contextlib
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from hcrt.wire.loop import Callback, Loop
+
+Bytes = bytes | bytearray | memoryview
+Handler = Callable[[int, Any], object]
+Placer = Callable[[int, int], bytearray | memoryview]
+
+_SHORT = 8000  # From 8 KiB on, MPICH makes a send wait for its receiver.
+_PIECE = 1 << 20
+_CREDITS = 16
+# A tag is `credits returned << _CREDIT_SHIFT | _ANNOUNCES? | channel`.
+_CHANNEL, _ANNOUNCES, _CREDIT_SHIFT = 7, 8, 4
+_CREDITS_ONLY = _CHANNEL  # The highest channel is the pipe's own.
+_EMPTY_TESTS = 3  # One test may spend itself on a message of MPI's own.
+_BATCH = 64  # Messages handled before the loop's other work gets a turn.
+_LONGEST_NAP = 0.004
+
+
+class _Pipe:
+    def __init__(self, rank: int, bell: socket.socket | None) -> None:
+        self.rank = rank
+        self.bell = bell
+        self.alive = True
+        self.heard = time.monotonic()
+        self.credits = _CREDITS
+        self.owed = 0
+        self.queue: deque[tuple[int, Bytes, memoryview | None]] = deque()  # tag, short message, piece
+        self.backlog = 0
+        self.drained: list[Callback] = []
+        self.sending: deque[MPI.Request] = deque()  # Each keeps its buffer alive.
+        self.inbox: deque[tuple[int, bytes]] = deque()  # What waits behind the piece being received.
+        self.receiving: MPI.Request | None = None
+        self.long: bytearray | memoryview = bytearray()
+        self.long_channel = 0
+        self.filled = 0
+
+
+class Links:
+    """This rank's pipes. Making it is collective; `machines` is by rank, and `token` names the launch."""
+
+    def __init__(self, loop: Loop, comm: MPI.Intracomm, machines: Sequence[str], token: str) -> None:
+        self._machines = machines
+        self._machine = machines[comm.rank]
+        self._spans_machines = len(set(machines)) > 1
+        self._address = f"\0hcrt-{token}-"
+        self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._bell.bind(f"{self._address}{comm.rank}")
+        self._short, self._bulk = comm.Dup(), comm.Dup()
+        self._short.Barrier()  # Every doorbell exists from here on.
+        self._status = MPI.Status()
+        self._buffer = memoryview(bytearray(_SHORT))
+        self._pipes: dict[int, _Pipe] = {}
+        self._handlers: dict[int, Handler] = {}
+        self._placers: dict[int, Placer] = {}
+        self._to_ring: set[_Pipe] = set()
+        self._busy: set[_Pipe] = set()  # Those with an MPI request that is not complete.
+        self._active = time.monotonic()
+        loop.watch(self._bell.fileno(), self._answer_bell)
+        loop.poller = self._poll
+
+    def listen(self, channel: int, handler: Handler, place: Placer | None = None) -> None:
+        """Call `handler(rank, data)` for each message on a channel from 0 to 6.
+
+        A long message is received into `place(rank, size)`, by default a new bytearray, and that is its data.
+        """
+        self._handlers[channel] = handler
+        self._placers[channel] = place or (lambda _, size: bytearray(size))
+
+    def send(self, rank: int, channel: int, data: Bytes, *, wake: bool = True) -> None:
+        """Queue a message. Without `wake`, a sleeping receiver finds it when it next wakes by itself."""
+        pipe = self._pipes.get(rank) or self._open(rank)
+        if not pipe.alive:
+            return
+        size = len(data)
+        if size > _SHORT:
+            view, announcement = memoryview(data), size.to_bytes(8)
+            for start in range(0, size, _PIECE):
+                pipe.queue.append((channel | _ANNOUNCES, announcement, view[start : start + _PIECE]))
+        elif pipe.credits and not pipe.queue:
+            pipe.credits -= 1
+            self._post(pipe, channel, data)
+            if wake or pipe.credits < _CREDITS // 4:
+                self._to_ring.add(pipe)
+            return
+        else:
+            pipe.queue.append((channel, data, None))
+        pipe.backlog += size
+        self._pump(pipe)
+
+    def backlog(self, rank: int) -> int:
+        """Return the number of bytes that wait for credit."""
+        return self._pipe(rank).backlog
+
+    def on_drained(self, rank: int, callback: Callback) -> None:
+        """Call back once, when the backlog is gone: at once if there is none."""
+        pipe = self._pipe(rank)
+        pipe.drained.append(callback)
+        self._tell_if_drained(pipe)
+
+    def heard(self, rank: int) -> float:
+        """Return the `time.monotonic()` of the last arrival, or else of the pipe's first use."""
+        return self._pipe(rank).heard
+
+    def forget(self, rank: int) -> None:
+        """Stop all traffic with a dead rank. Its requests stay, because MPI may still use their buffers."""
+        pipe = self._pipe(rank)
+        pipe.alive = False
+        pipe.queue.clear()
+        pipe.inbox.clear()
+        pipe.backlog = 0
+        self._busy.discard(pipe)
+        self._tell_if_drained(pipe)
+
+    @property
+    def flushed(self) -> bool:
+        """Whether nothing is queued for a live rank or on its way to one."""
+        return not any(pipe.alive and (pipe.queue or pipe.sending) for pipe in self._pipes.values())
+
+    def _pipe(self, rank: int) -> _Pipe:
+        return self._pipes.get(rank) or self._open(rank)
+
+    def _open(self, rank: int) -> _Pipe:
+        bell = None
+        if self._machines[rank] == self._machine:
+            # One socket for each peer: unread datagrams count against the socket that sent them.
+            bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            with contextlib.suppress(ConnectionRefusedError):  # It has died already.
+                bell.connect(f"{self._address}{rank}")
+        pipe = self._pipes[rank] = _Pipe(rank, bell)
+        return pipe
+
+    def _post(self, pipe: _Pipe, tag: int, data: Bytes) -> None:
+        request = self._short.Isend(data, pipe.rank, tag | pipe.owed << _CREDIT_SHIFT)
+        pipe.owed = 0
+        if not request.Test():
+            pipe.sending.append(request)
+            self._busy.add(pipe)
+
+    def _pump(self, pipe: _Pipe) -> None:
+        while pipe.credits and pipe.queue:
+            tag, data, piece = pipe.queue.popleft()
+            pipe.credits -= 1
+            self._post(pipe, tag, data)
+            pipe.backlog -= len(piece or data)
+            if piece:
+                pipe.sending.append(self._bulk.Isend(piece, pipe.rank))
+                self._busy.add(pipe)
+            self._to_ring.add(pipe)
+
+    def _tell_if_drained(self, pipe: _Pipe) -> None:
+        while pipe.drained and not pipe.queue:
+            pipe.drained.pop(0)()
+
+    def _answer_bell(self) -> None:
+        self._bell.recv(1)  # Any further rings keep the socket readable.
+
+    def _ring(self) -> None:
+        for pipe in self._to_ring:
+            if pipe.bell:
+                try:  # noqa: SIM105  # `suppress` would cost as much as the send.
+                    pipe.bell.send(b"")
+                except OSError:  # It has rings enough to wake it, or is dead.
+                    pass
+            else:
+                self._active = time.monotonic()  # An answer may come soon, with no bell.
+        self._to_ring.clear()
+
+    def _poll(self) -> float | None:
+        if self._to_ring:
+            self._ring()
+        status, handled, empty = self._status, 0, 0
+        while empty < _EMPTY_TESTS and handled < _BATCH:
+            if message := self._short.Improbe(status=status):
+                message.Recv(self._buffer)
+                self._arrive(status.source, status.tag, bytes(self._buffer[: status.count]))
+                handled += 1
+            else:
+                empty += 1
+                if handled:  # The loop comes back at once, and answers should leave first.
+                    break
+        if self._busy:
+            handled += sum([self._advance(pipe) for pipe in list(self._busy)])
+        if handled:
+            self._active = time.monotonic()
+            if self._to_ring:
+                self._ring()
+            return 0
+        if self._busy or self._spans_machines:
+            return min((time.monotonic() - self._active) / 8, _LONGEST_NAP)
+        return None
+
+    def _arrive(self, rank: int, tag: int, data: bytes) -> None:
+        pipe = self._pipes.get(rank) or self._open(rank)
+        if not pipe.alive:
+            return
+        pipe.heard = time.monotonic()
+        pipe.credits += tag >> _CREDIT_SHIFT
+        if pipe.queue:
+            self._pump(pipe)
+            self._tell_if_drained(pipe)
+        if tag & _CHANNEL == _CREDITS_ONLY:
+            return
+        if pipe.receiving is None:
+            self._take(pipe, tag, data)
+        else:
+            pipe.inbox.append((tag, data))
+
+    def _take(self, pipe: _Pipe, tag: int, data: bytes) -> None:
+        channel = tag & _CHANNEL
+        if not tag & _ANNOUNCES:
+            pipe.owed += 1
+            self._handlers[channel](pipe.rank, data)
+            self._repay(pipe)
+            return
+        if not pipe.filled:
+            pipe.long_channel = channel
+            pipe.long = self._placers[channel](pipe.rank, int.from_bytes(data))
+        pipe.receiving = self._bulk.Irecv(
+            memoryview(pipe.long)[pipe.filled : pipe.filled + _PIECE], pipe.rank
+        )
+        self._busy.add(pipe)
+
+    def _repay(self, pipe: _Pipe) -> None:
+        if pipe.owed >= _CREDITS // 2 and pipe.alive:
+            self._post(pipe, _CREDITS_ONLY, b"")
+            self._to_ring.add(pipe)
+
+    def _advance(self, pipe: _Pipe) -> bool:
+        """Test a pipe's requests, and return whether any has completed."""
+        moved = False
+        while pipe.sending and pipe.sending[0].Test():
+            pipe.sending.popleft()
+            moved = True
+        if pipe.alive and pipe.receiving is not None and pipe.receiving.Test():
+            moved = True
+            self._finish_piece(pipe)
+        if not pipe.sending and pipe.receiving is None:
+            self._busy.discard(pipe)
+        return moved
+
+    def _finish_piece(self, pipe: _Pipe) -> None:
+        pipe.receiving = None
+        pipe.heard = time.monotonic()
+        pipe.owed += 1
+        pipe.filled += _PIECE
+        if pipe.filled >= len(pipe.long):
+            data, pipe.long, pipe.filled = pipe.long, bytearray(), 0
+            self._handlers[pipe.long_channel](pipe.rank, data)
+        self._repay(pipe)
+        while pipe.inbox and pipe.receiving is None:
+            self._take(pipe, *pipe.inbox.popleft())
