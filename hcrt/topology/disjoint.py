@@ -85,7 +85,8 @@ def _augment(
         meetings += [side ^ 1 for side in behind if side ^ 1 in forward]
         if meetings:
             walks = [_retrace(forward, side)[::-1] + _retrace(backward, side ^ 1)[1:] for side in meetings]
-            for a, b in pairwise(min(walks, key=len)):
+            shortest = min(walks, key=len)
+            for a, b in pairwise(shortest):
                 if (b, a) in flow:
                     flow.remove((b, a))
                 elif a != b:

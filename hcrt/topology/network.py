@@ -7,6 +7,7 @@ from functools import cached_property
 from hcrt.errors import Refused
 from hcrt.topology.subcube import Subcube, bits, cover, gray, position, sdf_hop
 
+KINDS = "hypercube, hypercube:D, torus-cube:LxMxN, tree-cube:D"
 MAX_DIMENSION = 20
 MAX_NODES = 1 << (MAX_DIMENSION + 1)
 
@@ -289,9 +290,7 @@ def parse_network(spec: str, size: int | None) -> Network:
             _check_size(spec, rows * columns * cube_size)
             network = TorusCube(rows, columns, cube_size)
         case _:
-            raise Refused(
-                f"unknown topology {spec!r}; write hypercube, hypercube:D, torus-cube:LxMxN or tree-cube:D"
-            )
+            raise Refused(f"unknown topology {spec!r}; write one of {KINDS}")
     if size is not None and size != network.size:
         raise Refused(f"{spec} has {network.size} nodes, not {size}; leave the size out, or make them agree")
     return network

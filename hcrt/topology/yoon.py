@@ -5,7 +5,7 @@ order, and whatever orders are chosen, no two rows share an inner node (Theorems
 row gets round the faults by a small search of its own.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from hcrt.topology.faults import Faults
 from hcrt.topology.network import Hypercube
@@ -48,32 +48,21 @@ def relevant(faults: Faults, source: int, target: int) -> Faults:
 
 def follow(row: Row, source: int, allow: Callable[[int, int], bool]) -> list[int] | None:
     """Return a path along a row that takes allowed hops only, in the row's own order where it can."""
-    choices = [block for block in row for _ in block]
-    starts = [start for start, block in _starts(row) for _ in block]
     path = [source]
     dead_ends: set[int] = set()
-    while path and len(dead_ends) < _DEAD_ENDS_PER_ROW:
-        hops = len(path) - 1
-        if hops == len(choices):
-            return path
-        node = path[-1]
-        flipped = node ^ path[starts[hops]]
-        for bit in choices[hops]:
-            if not flipped & bit and node ^ bit not in dead_ends and allow(node, node ^ bit):
-                path.append(node ^ bit)
-                break
-        else:
-            if hops == starts[hops]:  # Every way along the row passes the start of each block.
-                return None
-            dead_ends.add(path.pop())
-    return None
-
-
-def _starts(row: Row) -> Iterator[tuple[int, list[int]]]:
-    start = 0
     for block in row:
-        yield start, block
-        start += len(block)
+        start = path[-1]
+        end = start ^ sum(block)
+        while (node := path[-1]) != end:
+            for bit in block:
+                if (node ^ end) & bit and node ^ bit not in dead_ends and allow(node, node ^ bit):
+                    path.append(node ^ bit)
+                    break
+            else:
+                if node == start or len(dead_ends) == _DEAD_ENDS_PER_ROW:
+                    return None
+                dead_ends.add(path.pop())
+    return path
 
 
 def yoon_paths(cube: Hypercube, source: int, target: int, faults: Faults) -> list[list[int]]:
