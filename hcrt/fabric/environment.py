@@ -8,4 +8,6 @@ MPI_ENVIRONMENT: dict[str, str] = {
     # cross-memory attach, 65 more for the piece that it was receiving. This pool outlasts five such peers.
     "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_NUM_CELLS": "512",
     "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_CELL_SIZE": "16384",
+    # A second pool for other NUMA domains would double the 8 MiB of /dev/shm that each rank takes.
+    "MPIR_CVAR_CH4_SHM_POSIX_TOPO_ENABLE": "0",
 }

@@ -32,7 +32,8 @@ _CHANNEL, _ANNOUNCES, _CREDIT_SHIFT = 7, 8, 4
 _CREDITS_ONLY = _CHANNEL  # The highest channel is the pipe's own.
 _EMPTY_TESTS = 3  # One test may spend itself on a message of MPI's own.
 _BATCH = 64  # Messages handled before the loop's other work gets a turn.
-_LONGEST_NAP = 0.004
+_TESTS_PER_PIECE = 72  # Without cross-memory attach, one test moves one cell.
+_LONGEST_NAP = 0.01
 
 
 class _Pipe:
@@ -198,7 +199,7 @@ class Links:
                 if handled:  # The loop comes back at once, and answers should leave first.
                     break
         if self._busy:
-            handled += sum([self._advance(pipe) for pipe in list(self._busy)])
+            handled += self._advance_all() or (not handled and self._persist())
         if handled:
             self._active = time.monotonic()
             if self._to_ring:
@@ -234,15 +235,25 @@ class Links:
         if not pipe.filled:
             pipe.long_channel = channel
             pipe.long = self._placers[channel](pipe.rank, int.from_bytes(data))
-        pipe.receiving = self._bulk.Irecv(
-            memoryview(pipe.long)[pipe.filled : pipe.filled + _PIECE], pipe.rank
-        )
+        piece = memoryview(pipe.long)[pipe.filled : pipe.filled + _PIECE]
+        pipe.receiving = self._bulk.Irecv(piece, pipe.rank)
         self._busy.add(pipe)
+        if not pipe.receiving.Get_status():  # The sender has to push the bytes.
+            self._to_ring.add(pipe)
 
     def _repay(self, pipe: _Pipe) -> None:
         if pipe.owed >= _CREDITS // 2 and pipe.alive:
             self._post(pipe, _CREDITS_ONLY, b"")
             self._to_ring.add(pipe)
+
+    def _persist(self) -> bool:
+        for _ in range(_TESTS_PER_PIECE):
+            if self._short.Iprobe():
+                return True
+        return self._advance_all()
+
+    def _advance_all(self) -> bool:
+        return any([self._advance(pipe) for pipe in list(self._busy)])  # noqa: C419  # Each gets its turn.
 
     def _advance(self, pipe: _Pipe) -> bool:
         """Test a pipe's requests, and return whether any has completed."""
