@@ -3,9 +3,9 @@
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import msgspec
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from hcrt.schedule.ledger import Job, Ledger
 
 RUNS = Path("hcrt-runs")
+
+Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 dir_option = click.option(
     "--dir",

@@ -1,4 +1,4 @@
-"""The `hcrt` program. A verb's module is imported only when the verb is used, which keeps every start quick."""
+"""The `hcrt` program. To start quickly, it imports a verb's module only when the verb is used."""
 
 import io
 import os

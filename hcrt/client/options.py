@@ -18,6 +18,7 @@ from hcrt.schedule.records import JobRanges, Options
 _LARGEST = 2**31 - 1
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(ms|sec|s|min|m|h|d) *"
+_SPELLED_BYTES = {0xDC00 + byte: f"\\x{byte:x}" for byte in range(128, 256)}
 _CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
 
@@ -73,7 +74,7 @@ def as_text(value: object) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise Refused(f"{os.fsencode(text)!r} is not UTF-8: rename it, or put it in a script") from None
+        raise Refused(f"{text!r} is not UTF-8: rename it, or put it in a script") from None
     return str(text)
 
 
@@ -87,6 +88,17 @@ def as_words(value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple):
         raise Refused(f"expected text or a list of words, not {value!r}")
     return tuple(map(_word, value))
+
+
+def to_ranges(ranges: Iterable[tuple[int, int]]) -> JobRanges:
+    """Return the fewest ranges that hold the same ids."""
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return tuple(merged)
 
 
 def _word(value: object) -> str:
@@ -130,7 +142,7 @@ def _timeout(value: object) -> float:
 
 def _name(value: object) -> str:
     # A name is only ever shown, so bytes that are not UTF-8 can be spelled out instead of refused.
-    return as_text(os.fsencode(value).decode(errors="backslashreplace") if isinstance(value, str) else value)
+    return as_text(value.translate(_SPELLED_BYTES) if isinstance(value, str) else value)
 
 
 def _path(value: object) -> str:
@@ -150,10 +162,7 @@ def _environment(value: object) -> tuple[tuple[str, str], ...]:
 
 def _ranges(value: object) -> JobRanges:
     ids = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    ranges: list[tuple[int, int]] = []
-    for job in sorted({_integer(1, job) for job in ids}):
-        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == job - 1 else job, job))
-    return tuple(ranges)
+    return to_ranges((job, job) for job in map(partial(_integer, 1), ids))
 
 
 _DEFAULTS = Options()

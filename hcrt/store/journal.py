@@ -7,16 +7,13 @@ one that a crash tore: readers leave it, and the next writer drops it.
 import mmap
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from hcrt.errors import Refused
+from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.records import FORMAT, Record, Stopped
 from hcrt.store.rundir import RunDirectory
-
-if TYPE_CHECKING:
-    from hcrt.schedule.ledger import Ledger
 
 _decoder = msgspec.json.Decoder(Record)
 
@@ -36,14 +33,13 @@ class Journal:
         self._fd = rundir.lock()
         try:
             _check_format(rundir)
-            with mmap.mmap(self._fd, 0, access=mmap.ACCESS_READ) as lines:
-                self._size = lines.rfind(b"\n") + 1
+            self._size = _whole_size(self._fd)
             os.ftruncate(self._fd, self._size)
         except BaseException:
             self.close()
             raise
 
-    def replay(self) -> "Ledger":
+    def replay(self) -> Ledger:
         return _fold(JournalReader(self._rundir).read())
 
     def append(self, records: Iterable[Record]) -> None:
@@ -72,7 +68,6 @@ class JournalReader:
         _check_format(rundir)
         self._rundir = rundir
         self._offset = 0
-        self._lines_read = 0
 
     def read(self) -> list[Record]:
         """Return the records that are new since the last call."""
@@ -83,24 +78,30 @@ class JournalReader:
         lines = memoryview(data)[: data.rfind(b"\n") + 1]
         try:
             records: list[Record] = _decoder.decode_lines(lines)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            records = [self._decode(index, line) for index, line in enumerate(data.split(b"\n")[:-1]) if line]
+        except ValueError:
+            raise self._damage() from None
         self._offset += len(lines)
-        self._lines_read += len(records)
         return records
 
-    def _decode(self, index: int, line: bytes) -> Record:
-        try:
-            record: Record = _decoder.decode(line)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise Refused(
-                f"{self._rundir.journal}: line {self._lines_read + index + 1} is damaged ({error}); "
-                "delete it and the lines after it to go on from there"
-            ) from None
-        return record
+    def skip(self) -> None:
+        """Pass over the records written so far, without the cost of decoding them."""
+        with open(self._rundir.open_journal(), "rb") as file:
+            self._offset = _whole_size(file.fileno())
+
+    def _damage(self) -> Refused:
+        journal = self._rundir.journal
+        for number, line in enumerate(journal.read_bytes().split(b"\n")[:-1], start=1):
+            try:
+                _decoder.decode_lines(line)
+            except ValueError as error:
+                return Refused(
+                    f"{journal}: line {number} is damaged ({error}); "
+                    "delete it and the lines after it to go on from there"
+                )
+        return Refused(f"{journal} was rewritten while it was read: try again")
 
 
-def load(rundir: RunDirectory) -> "Ledger":
+def load(rundir: RunDirectory) -> Ledger:
     """Return the state of a run. One that is not live shows nothing as running."""
     live = rundir.is_live()  # Asked first, or a launch that stops in between would seem to have died.
     records = JournalReader(rundir).read()
@@ -110,13 +111,16 @@ def load(rundir: RunDirectory) -> "Ledger":
     return ledger
 
 
-def _fold(records: list[Record]) -> "Ledger":
-    from hcrt.schedule.ledger import Ledger
-
+def _fold(records: list[Record]) -> Ledger:
     ledger = Ledger()
     for record in records:
         ledger.apply(record)
     return ledger
+
+
+def _whole_size(fd: int) -> int:
+    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as lines:
+        return lines.rfind(b"\n") + 1
 
 
 def _check_format(rundir: RunDirectory) -> None:
@@ -124,7 +128,7 @@ def _check_format(rundir: RunDirectory) -> None:
         line = file.readline()
     try:
         found = msgspec.json.decode(line[: line.rfind(b"\n") + 1], type=_Heading).format
-    except msgspec.DecodeError:
+    except ValueError:
         raise Refused(f"{rundir.journal} is not a journal of hcrt's, or its first line is damaged") from None
     if found > FORMAT:
         raise Refused(

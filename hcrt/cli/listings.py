@@ -1,0 +1,109 @@
+"""`hcrt jobs` and `hcrt nodes`."""
+
+import heapq
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from hcrt.cli.common import Verb, dir_option, find_run, json_option, named, print_json
+from hcrt.cli.tables import STATES, elapsed, headline, print_table, shorten, subcubes, tally
+from hcrt.schedule.ledger import Job, Ledger
+from hcrt.store.journal import load
+
+_ROWS = 50
+
+
+def filter_options(verb: Verb) -> Verb:
+    state = click.option(
+        "--state", "states", multiple=True, type=click.Choice(STATES), help="Only these; may be repeated."
+    )
+    name = click.option("--name", metavar="PATTERN", help="Only jobs of this name; * and ? are wildcards.")
+    return state(name(verb))
+
+
+def chosen(ledger: Ledger, states: Sequence[str], name: str | None) -> list[Job]:
+    jobs = list(ledger.jobs.values()) if name is None else named(ledger.jobs.values(), name)
+    return [job for job in jobs if job.state in states] if states else jobs
+
+
+@click.command()
+@filter_options
+@click.option("-a", "--all", "every", is_flag=True, help=f"List every job, not only {_ROWS}.")
+@json_option
+@dir_option
+def jobs(states: Sequence[str], name: str | None, every: bool, as_json: bool, directory: Path | None) -> None:
+    """List jobs, and why they wait or failed.
+
+    A long list is cut down to the jobs that are running, have failed, are next in the queue, or ended last.
+    --json always lists every job.
+
+    \b
+    Example:
+      hcrt jobs --state failed --name 'heat-*'
+    """
+    ledger = load(find_run(directory))
+    matches = chosen(ledger, states, name)
+    if as_json:
+        print_json([ledger.job_record(job) for job in matches])
+        return
+    shown = matches if every else sorted(heapq.nsmallest(_ROWS, matches, _interest), key=lambda job: job.id)
+    now = time.time()
+    rows = [
+        (
+            job.id,
+            shorten(job.name, 60),
+            job.state,
+            shorten(subcubes(job), 40),
+            job.options.ranks,
+            elapsed(job, now),
+            headline(ledger.reason(job)),
+        )
+        for job in shown
+    ]
+    header = ("JOB", "NAME", "STATE", "SUBCUBE", "RANKS", "ELAPSED", "NOTE")
+    print_table(header, rows, right=("JOB", "RANKS", "ELAPSED"))
+    if len(shown) < len(matches):
+        print(f"{len(shown)} of {len(matches):,} jobs ({tally(Counter(job.state for job in matches))})")
+        print("Choose with --state or --name, or list all with --all.")
+
+
+def _interest(job: Job) -> tuple[int, float]:
+    if job.state == "queued":
+        return 2, job.id
+    return {"running": 0, "moving": 0, "failed": 1, "timeout": 1}.get(job.state, 3), -(job.ended or 0)
+
+
+@click.command()
+@json_option
+@dir_option
+def nodes(as_json: bool, directory: Path | None) -> None:
+    """List the nodes of the run's latest launch, and what they run.
+
+    \b
+    Example:
+      hcrt nodes --json
+    """
+    ledger = load(find_run(directory))
+    records = ledger.node_records()
+    if as_json:
+        print_json(records)
+        return
+    rows = [
+        (
+            record["address"],
+            record["machine"],
+            record["pid"],
+            record["state"],
+            f"{record['job']} {ledger.jobs[record['job']].name}" if record["job"] else "-",
+        )
+        for record in records
+    ]
+    print_table(("NODE", "MACHINE", "PID", "STATE", "JOB"), rows, right=("PID",))
+    if ledger.network and ledger.faults:
+        name = ledger.network.name
+        print("Faulty links:", ", ".join(f"{name(a)}-{name(b)}" for a, b in sorted(ledger.faults)))
+    if ledger.stopped:
+        print("This launch has ended.")

@@ -1,0 +1,39 @@
+"""Reaching the host of a live run."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from hcrt.cli.common import dir_flag, find_run, short_path
+from hcrt.client.connection import Connection
+from hcrt.errors import CubeLost, Refused
+from hcrt.store.journal import JournalReader
+from hcrt.store.rundir import RunDirectory
+from hcrt.wire.requests import Request
+
+_RELEASE_SECONDS = 60
+
+
+def live_run(directory: Path | None) -> RunDirectory:
+    rundir = find_run(directory, live=True)
+    if not rundir.is_live():
+        JournalReader(rundir)  # It refuses a folder that is no run at all.
+        raise Refused(
+            f"{short_path(rundir)} is not live: start it again with `hcrt start {dir_flag(rundir)}`"
+        )
+    return rundir
+
+
+def ask(rundir: RunDirectory, request: Request) -> Any:
+    with closing(Connection(rundir)) as connection:
+        return connection.ask(request)
+
+
+def await_release(rundir: RunDirectory) -> None:
+    """Wait until the host, which is ending, has let go of the run."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while rundir.is_live():
+        if time.monotonic() > deadline:
+            raise CubeLost(f"the host of {short_path(rundir)} does not end: see {rundir.launch_log}")
+        time.sleep(0.005)

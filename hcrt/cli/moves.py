@@ -1,0 +1,70 @@
+"""`hcrt migrate`, `compact` and `drain`."""
+
+from pathlib import Path
+
+import click
+
+from hcrt.cli.common import dir_option, find_job
+from hcrt.cli.live import ask, live_run
+from hcrt.cli.tables import label, subcubes
+from hcrt.client.options import as_text
+from hcrt.store.journal import load
+from hcrt.wire.requests import Compact, Drain, Migrate
+
+
+@click.command()
+@click.argument("job")
+@click.option(
+    "--to", metavar="SUBCUBE", type=as_text, help="Where to, as in 1xx0; by default, any free nodes."
+)
+@dir_option
+def migrate(job: str, to: str | None, directory: Path | None) -> None:
+    """Move a running JOB to other nodes. It must loop with hcrt.iterate.
+
+    \b
+    Example:
+      hcrt migrate heat --to 1xx0
+    """
+    rundir = live_run(directory)
+    ledger = load(rundir)
+    found = find_job(ledger, job)
+    names = ask(rundir, Migrate(found.id, to))
+    assert ledger.network
+    print(f"{label(found)} moved to {ledger.network.describe(tuple(map(ledger.network.parse_node, names)))}")
+
+
+@click.command()
+@dir_option
+def compact(directory: Path | None) -> None:
+    """Pack the movable jobs together, so that the free nodes form large subcubes.
+
+    \b
+    Example:
+      hcrt compact
+    """
+    rundir = live_run(directory)
+    moved = ask(rundir, Compact())
+    ledger = load(rundir)
+    for job in moved:
+        print(f"{label(ledger.jobs[job])} moved to {subcubes(ledger.jobs[job])}")
+    if not moved:
+        print("no job moved")
+
+
+@click.command()
+@click.argument("node", type=as_text)
+@click.option("--undo", is_flag=True, help="Put the node back in service.")
+@dir_option
+def drain(node: str, undo: bool, directory: Path | None) -> None:
+    """Give a NODE no more jobs, and move its job away if that can move.
+
+    \b
+    Example:
+      hcrt drain 0110
+    """
+    rundir = live_run(directory)
+    stays = ask(rundir, Drain(node, undo))
+    if stays is None or undo:
+        print(f"node {node} is {'back in service' if undo else 'drained'}")
+    else:
+        print(f"node {node} takes no more jobs; {label(load(rundir).jobs[stays])} stays on it until it ends")

@@ -1,0 +1,91 @@
+"""The progress of a run, read from its journal, as plain lines. `bar.py` adds to it on a terminal."""
+
+import time
+from collections import deque
+
+from hcrt.cli.common import printable
+from hcrt.cli.tables import headline, label, shorten, span, subcubes, tally
+from hcrt.schedule.ledger import Ledger, counted
+from hcrt.schedule.records import Ended, Launched, Moved, Moving, NodeChanged, Record, Requeued, Started
+from hcrt.store.journal import JournalReader
+from hcrt.store.rundir import RunDirectory
+
+_SMALL_RUN = 50  # Up to this many jobs, each start and end gets a line.
+_TROUBLES = 20  # In a larger run only failures and moves do, this many between two reports.
+_RATE_WINDOW = 600  # The rate is taken over this many of the latest updates in which a job ended.
+
+
+class Progress:
+    def __init__(self, rundir: RunDirectory) -> None:
+        self.ledger = Ledger()
+        self._journal = JournalReader(rundir)
+        for record in self._journal.read():
+            self.ledger.apply(record)
+        self._began = self._reported = time.monotonic()
+        self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
+        self._endings = 0
+        self._troubles = 0
+
+    def update(self) -> None:
+        for record in self._journal.read():
+            self.ledger.apply(record)
+            self._endings += isinstance(record, Ended)
+            if news := self._news(record):
+                self.say(news)
+        now = time.monotonic()
+        if self.ledger.running if not self._samples else self._endings > self._samples[-1][1]:
+            self._samples.append((now, self._endings))
+        # Every 5 seconds at first and ever more rarely, so that a batch job's log stays short.
+        if now - self._reported > min(5 + (now - self._began) / 10, 300):
+            self._reported, self._troubles = now, 0
+            self.report()
+
+    def say(self, news: str) -> None:
+        print(self.stamped(news), flush=True)
+
+    def report(self) -> None:
+        self.say(f"{self.status()} ({tally(self.ledger.counts)})")
+
+    def close(self) -> None:
+        pass
+
+    def stamped(self, news: str) -> str:
+        return f"{span(time.monotonic() - self._began):>7}  {printable(news)}"
+
+    def status(self) -> str:
+        total, left = len(self.ledger.jobs), self.ledger.unfinished
+        text = f"{total - left:,}/{total:,} ended"
+        if self._samples and self._endings > self._samples[0][1]:
+            since, endings_then = self._samples[0]
+            rate = (self._endings - endings_then) / (time.monotonic() - since)
+            per, unit = (1, "s") if rate >= 1 else (60, "min") if rate >= 1 / 60 else (3600, "h")
+            text += f", {rate * per:,.1f} jobs/{unit}, {span(left / rate)} left"
+        return text
+
+    def _news(self, record: Record) -> str:
+        network = self.ledger.network
+        if isinstance(record, Launched):
+            machines = counted(len({site.machine for site in record.sites}), "machine")
+            return f"launched {counted(len(record.sites), 'node')} ({record.topology}) on {machines}"
+        if isinstance(record, NodeChanged) and network:
+            return f"node {network.name(record.node)} is {record.state}: {record.reason}".removesuffix(": ")
+        if not isinstance(record, Started | Ended | Requeued | Moving | Moved):
+            return ""
+        job = self.ledger.jobs[record.id]
+        if len(self.ledger.jobs) > _SMALL_RUN:
+            if isinstance(record, Started) or job.state in ("done", "skipped") or self._troubles == _TROUBLES:
+                return ""
+            self._troubles += 1
+        note = shorten(headline(job.note), 200)
+        match record:
+            case Started():
+                return f"{label(job)} started on {subcubes(job)}"
+            case Moving():
+                return f"{label(job)} is moving from {subcubes(job)} {note}"
+            case Moved():
+                return f"{label(job)} moved to {subcubes(job)}, pausing for {record.pause * 1000:.0f} ms"
+            case Requeued():
+                return f"{label(job)} is queued again: {note}"
+            case Ended(state="done"):
+                return f"{label(job)} done in {span(record.time - (job.started or record.time))}"
+        return f"{label(job)} {job.state}: {note}"

@@ -1,0 +1,109 @@
+"""`hcrt start` and `hcrt stop`."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from hcrt.cli.common import dir_flag, dir_option, find_run, printable, short_path
+from hcrt.cli.live import ask, await_release
+from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
+from hcrt.cli.summary import UNFINISHED
+from hcrt.cli.supervisor import Supervisor
+from hcrt.client.launch import join_launch
+from hcrt.errors import CubeLost, Refused
+from hcrt.schedule.ledger import counted
+from hcrt.schedule.records import FORMAT, Created
+from hcrt.store.journal import load
+from hcrt.store.rundir import RunDirectory
+from hcrt.wire.requests import Stop
+
+
+@click.command()
+@launch_options
+@click.option("--foreground", is_flag=True, help="Stay until the cube stops, as under a launcher.")
+@dir_option
+def start(walltime: str | None, foreground: bool, directory: Path | None, **given: Any) -> None:
+    """Start a cube that waits for jobs, and return once it is ready.
+
+    With a --dir that holds a run, it takes that run up again, with its unfinished jobs.
+
+    \b
+    Examples:
+      hcrt start -n 8 --preload scipy
+      mpirun -n 9 hcrt start --foreground
+    """
+    joined = join_launch()
+    stop_at = stop_time(walltime)
+    if directory and (rundir := RunDirectory(directory)).exists():
+        if rundir.is_live():
+            raise rundir.in_use()
+        settings = make_settings(joined, load(rundir).launch, **given)
+    else:
+        settings = make_settings(joined, None, **given)
+        rundir = RunDirectory.create(directory or new_folder(), [Created(time.time(), FORMAT)])
+    supervisor = Supervisor(replace(settings, dir=str(rundir.path)), joined=bool(joined), stop_at=stop_at)
+    ready = printable(f"A cube of {counted(settings.size or 0, 'node')} is ready in {short_path(rundir)}")
+    if foreground or joined:
+        supervisor.run(lambda: print(ready, flush=True))
+        sys.exit(UNFINISHED if _tell_stopped(rundir) else 0)
+    ours, theirs = Pipe(duplex=False)
+    if os.fork() == 0:
+        _serve(rundir, supervisor, theirs)
+        return
+    theirs.close()
+    try:
+        failure = ours.recv()
+    except EOFError:
+        failure = CubeLost(f"the cube did not start: see {rundir.launch_log}")
+    if failure:
+        raise failure
+    print(ready)
+
+
+def _serve(rundir: RunDirectory, supervisor: Supervisor, starter: Connection) -> None:
+    """Leave the terminal and supervise the cube. The starter hears None once it is ready, or why not."""
+    os.setsid()
+    with open(os.devnull) as nothing, rundir.launch_log.open("a") as log:
+        for fd, file in enumerate((nothing, log, log)):
+            os.dup2(file.fileno(), fd)
+    try:
+        supervisor.run(lambda: starter.send(None))
+    except (Refused, CubeLost) as error:
+        with suppress(BrokenPipeError):  # It has gone, if the cube was once ready.
+            starter.send(error)
+        raise
+
+
+@click.command()
+@dir_option
+def stop(directory: Path | None) -> None:
+    """Stop a live run. Running jobs are checkpointed if they can be, and are queued again.
+
+    \b
+    Example:
+      hcrt stop --dir sweep
+    """
+    rundir = find_run(directory, live=True)
+    if not rundir.is_live():
+        load(rundir)  # It refuses a folder that is no run at all.
+        print(printable(f"{short_path(rundir)} is not live: there is nothing to stop"))
+        return
+    with suppress(CubeLost):
+        ask(rundir, Stop("hcrt stop"))
+    await_release(rundir)
+    _tell_stopped(rundir)
+
+
+def _tell_stopped(rundir: RunDirectory) -> int:
+    """Say that the run has stopped, and return how many jobs it leaves unfinished."""
+    left = load(rundir).unfinished
+    hint = f", with {counted(left, 'job')} unfinished: hcrt resume {dir_flag(rundir)}" if left else ""
+    print(printable(f"Stopped {short_path(rundir)}{hint}"))
+    return left

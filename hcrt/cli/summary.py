@@ -1,0 +1,54 @@
+"""How a run, or a wait, ends: what failed and why, what to type next, and the exit code."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from hcrt.cli.common import dir_flag, printable
+from hcrt.cli.logs import last_lines, shown
+from hcrt.cli.tables import END_STATES, headline, label, shorten, span, tally
+from hcrt.schedule.ledger import Job
+from hcrt.store.rundir import RunDirectory
+
+ALL_DONE, SOME_FAILED, UNFINISHED = 0, 1, 3
+
+_FAILURES = 10
+_LAST_LINES = 8
+
+
+def conclude(rundir: RunDirectory, jobs: Collection[Job], seconds: float | None = None) -> int:
+    """Print the summary of these jobs, and return the exit code that they call for."""
+    where = printable(dir_flag(rundir))
+    failures = [job for job in jobs if job.state in ("failed", "timeout")]
+    told = _examples(failures)
+    for job in told:
+        _explain(rundir, job, where)
+    if len(failures) > len(told):
+        print(
+            f"\n{len(failures) - len(told):,} more failed: hcrt jobs --state failed --state timeout {where}"
+        )
+    counts: Counter[str] = Counter(job.state for job in jobs)
+    print("\n" * bool(failures) + tally(counts) + ("" if seconds is None else f" in {span(seconds)}"))
+    if any(state not in END_STATES for state in counts):
+        print(f"To finish the run: hcrt resume {where}")
+        return UNFINISHED
+    if failures and not rundir.is_live():
+        print(f"To run the failed jobs again: hcrt resume --failed {where}")
+    return ALL_DONE if counts["done"] == len(jobs) else SOME_FAILED
+
+
+def _examples(failures: list[Job]) -> list[Job]:
+    """Choose the failures to tell in full, so that a thousand of one cause do not hide another."""
+    firsts = {headline(job.note): job for job in reversed(failures)}
+    chosen = dict.fromkeys([*sorted(firsts.values(), key=lambda job: job.id), *failures[:_FAILURES]])
+    return sorted(list(chosen)[:_FAILURES], key=lambda job: job.id)
+
+
+def _explain(rundir: RunDirectory, job: Job, where: str) -> None:
+    verb = "timed out" if job.state == "timeout" else "failed"
+    print(f"\n{label(job)} {verb}: {shorten(printable(headline(job.note)), 400)}")
+    lines = last_lines(rundir, job.id, _LAST_LINES)
+    texts = [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]
+    for text in texts[-_LAST_LINES:]:
+        print("  |", shorten(text, 200))
+    if rundir.log(job.id).exists():
+        print(f"  All its output: hcrt logs {job.id} {where}")
