@@ -1,0 +1,73 @@
+"""The pipes, with rank 0 in the host's place."""
+
+import os
+import random
+import signal
+
+import psutil
+import pytest
+
+pytestmark = pytest.mark.mpi(min_size=6)
+
+SIZES = [0, 1, 8000, 8001, 30_000, 1 << 20, (1 << 20) + 1, 3 << 20]
+
+
+@pytest.fixture
+def inbox(rank):
+    inbox = []
+    rank.links.listen(0, lambda source, data: inbox.append((source, data)))
+    rank.meet()
+    return inbox
+
+
+def test_short_and_long_messages_keep_their_order_both_ways(rank, inbox):
+    draw = random.Random(0)
+    messages = [draw.randbytes(size) for size in SIZES + draw.choices(SIZES[:5], k=200)]
+    peers = {0: [1, 2, 3], 1: [0], 2: [0], 3: [0]}.get(rank.number, [])
+    for peer in peers:
+        for message in messages:
+            rank.links.send(peer, 0, message)
+    rank.loop.run(lambda: len(inbox) == len(peers) * len(messages) and rank.links.flushed)
+    rank.meet()
+    for peer in peers:
+        assert [data for source, data in inbox if source == peer] == messages
+
+
+def test_stopped_peers_stall_nobody_else_and_lose_nothing(rank, inbox):
+    links, stopped = rank.links, [2, 3, 4, 5]
+    messages = [bytes([index]) * size for index, size in enumerate([2 << 20] * 4 + [50] * 200)]
+    if rank.number in stopped:
+
+        def stop_in_mid_transfer(source, size):
+            if not inbox:
+                rank.loop.after(0, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+            return bytearray(size)
+
+        links.listen(0, lambda source, data: inbox.append((source, data)), stop_in_mid_transfer)
+    rank.meet()
+
+    if rank.number == 0:
+        for peer in stopped:
+            for message in messages:
+                links.send(peer, 0, message)
+        processes = [psutil.Process(rank.pids[peer]) for peer in stopped]
+        rank.poll(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
+        for message in messages:
+            links.send(1, 0, message)
+        rank.loop.run(lambda: inbox)
+        backlogs, drained = [links.backlog(peer) for peer in stopped], []
+        for peer, process in zip(stopped, processes, strict=True):
+            links.on_drained(peer, lambda peer=peer: drained.append(links.backlog(peer)))
+            process.resume()
+        rank.loop.run(lambda: links.flushed)
+    elif rank.number <= 5:
+        rank.loop.run(lambda: len(inbox) == len(messages))
+        if rank.number == 1:
+            links.send(0, 0, b"all here")
+    rank.meet()
+
+    if rank.number == 0:
+        assert all(backlogs)
+        assert drained == [0] * 4
+    elif rank.number <= 5:
+        assert [data for _, data in inbox] == messages
