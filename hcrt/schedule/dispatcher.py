@@ -1,0 +1,177 @@
+"""Turn the queue and the free nodes into grants."""
+
+from collections.abc import Callable
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from hcrt.schedule.backfill import Reservation
+from hcrt.schedule.commands import Command, Grant, Placement, Run
+from hcrt.schedule.ledger import Job
+from hcrt.schedule.mover import Mover
+from hcrt.schedule.nodeset import NodeSet
+from hcrt.schedule.queue import Kind, Queue
+from hcrt.schedule.records import Noted, Record
+from hcrt.schedule.space import Space
+
+BACKFILL_DEPTH = 256  # Kinds of job that are considered behind the head.
+PATIENCE = 2.0  # Seconds that a job which could start split will wait for a subcube.
+
+
+class Claim(NamedTuple):
+    """A job that has left the queue, and starts once moves have cleared its nodes."""
+
+    kind: Kind
+    placement: Placement
+    moves: list[int]
+    deadline: float
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        jobs: dict[int, Job],
+        space: Space,
+        queue: Queue,
+        mover: Mover,
+        backfill: bool,
+        record: Callable[[Record], None],
+    ) -> None:
+        self._jobs = jobs
+        self._space = space
+        self._queue = queue
+        self._mover = mover
+        self._backfill = backfill
+        self._record = record
+        self._ids = count(1)
+        self._head = 0
+        self._let_down: set[int] = set()  # Jobs that waited for a move in vain, and will not again.
+        self.elders: NodeSet = 0
+        self.claims: dict[int, Claim] = {}
+        self.granted: dict[int, Grant] = {}  # By job.
+        self.commands: list[Command] = []
+
+    def dispatch(self, now: float) -> None:
+        space, line = self._space, self._queue.line
+        while line and space.free:
+            if not self._start(now, line[-1][2], space.free):
+                if self._backfill:
+                    self._pass_head(now)
+                return
+
+    def settle_claims(self, now: float) -> list[Job]:
+        """Start the jobs whose nodes have been cleared, and return those that must queue again."""
+        space, returning = self._space, []
+        for job, claim in list(self.claims.items()):
+            under_way = any(move in self._mover.moves for move in claim.moves)
+            if under_way and now < claim.deadline and self._jobs[job].state == "queued":
+                continue
+            del self.claims[job]
+            self._promise()
+            if self._jobs[job].state != "queued":
+                continue
+            if claim.placement.held & ~space.free:
+                self._let_down.add(job)
+                self._record(Noted(now, job, ""))
+                returning.append(self._jobs[job])
+            else:
+                self._grant(now, claim.kind, [job], claim.placement)
+        return returning
+
+    def _pass_head(self, now: float) -> None:
+        space, line = self._space, self._queue.line
+        head = line[-1][2]
+        if head.ids[0] != self._head:
+            self._head, self.elders = head.ids[0], space.unlimited
+        reservation = blocked_anyway = None
+        free_count, place = space.free.bit_count(), 2
+        while free_count and place <= min(len(line), BACKFILL_DEPTH):
+            kind = line[-place][2]
+            started = False
+            if kind.shape.size <= free_count:
+                if blocked_anyway is None:
+                    blocked_anyway = not space.fits(head.shape, space.usable & ~self.elders)
+                if blocked_anyway and kind.priority == head.priority:
+                    started = self._start(now, kind, space.free)
+                    reservation = None if started else reservation
+                else:
+                    reservation = reservation or Reservation(space, head.shape)
+                    started = self._pass(now, kind, reservation)
+            if started:
+                free_count = space.free.bit_count()
+            else:
+                place += 1
+
+    def _pass(self, now: float, kind: Kind, reservation: Reservation) -> bool:
+        """Start a kind's first job if that cannot delay the head."""
+        free, evict = self._space.free, not reservation.nodes
+        if reservation.ends_in_time(now, self._jobs[kind.ids[0]].options.timeout):
+            return self._start(now, kind, free, evict, alone=True)
+        if reservation.leaves_room(kind.shape) and self._start(now, kind, free & ~reservation.nodes, evict):
+            reservation.spare -= kind.shape.size
+            return True
+        return False
+
+    def _start(self, now: float, kind: Kind, free: NodeSet, evict: bool = True, alone: bool = False) -> bool:
+        """Give a kind's first jobs a free subcube; or else one that moves can clear; or else several."""
+        space, shape = self._space, kind.shape
+        size = shape.size
+        if free.bit_count() < size:
+            return False
+        gpus = space.free_gpus() if shape.gpus else ()
+        placement = space.place(shape, free, gpus, False)
+        if placement is None:
+            if evict and self._mover.mobile and self._claim(now, kind, free):
+                return True
+            if not space.may_split(shape) or not (placement := space.place(shape, free, gpus, True)):
+                return False
+        if kind.reuses_crews and space.warm and not shape.on and not space.is_bound(shape):
+            placement = space.warmer(placement, free)
+        self._grant(now, kind, self._queue.take(kind, 1) if alone else self._batch(kind), placement)
+        return True
+
+    def _batch(self, kind: Kind) -> list[int]:
+        """Take a fair share of a kind's jobs: nodes that are busy now will soon want theirs."""
+        line, before = self._queue.line, inf
+        if not self._backfill and len(line) > 1 and line[-2][0] == kind.priority:
+            before = -line[-2][1]
+        places = self._space.usable.bit_count() // kind.shape.size
+        return self._queue.take(kind, min(kind.batch, -(-len(kind.ids) // places)), before)
+
+    def _grant(self, now: float, kind: Kind, batch: list[int], placement: Placement) -> None:
+        grant = Grant(next(self._ids), batch, kind.shape, placement, inf, kind.key)
+        jobs, granted, longest = self._jobs, self.granted, 0.0
+        for job in batch:
+            granted[job] = grant
+            if (timeout := jobs[job].options.timeout or inf) > longest:
+                longest = timeout
+        grant.ends = now + longest
+        self._space.hold(grant)
+        self.commands.append(Run(grant))
+
+    def _claim(self, now: float, kind: Kind, free: NodeSet) -> bool:
+        space, shape, job = self._space, kind.shape, self._jobs[kind.ids[0]]
+        if shape.on or space.is_bound(shape):
+            return False
+        patience = inf
+        if space.may_split(shape):
+            # Other sizes come in pieces anyway, so a move gains them little.
+            if shape.size.bit_count() > 1 or job.id in self._let_down:
+                return False
+            limit = job.options.timeout
+            patience = PATIENCE if limit is None else min(limit / 10, max(PATIENCE, limit / 100))
+        if not (room := self._mover.make_room(now, shape.size, free, patience)):
+            return False
+        moves = self._mover.start(now, room.places, f"making room for job {job.id}")
+        self.commands += moves
+        self._queue.take(kind, 1)
+        deadline = now + 2 * room.seconds + 1 if patience < inf else inf
+        self.claims[job.id] = Claim(kind, room.placement, [move.id for move in moves], deadline)
+        self._promise()
+        leaving = ", ".join(str(transfer.job) for move in moves for transfer in move.transfers)
+        place = space.network.describe(room.placement.nodes)
+        self._record(Noted(now, job.id, f"{place} is being cleared for it by moving job {leaving}"))
+        return True
+
+    def _promise(self) -> None:
+        self._space.promise("claims", sum(claim.placement.held for claim in self.claims.values()))

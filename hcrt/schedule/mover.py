@@ -1,0 +1,213 @@
+"""Migration: which jobs can move, when a move pays, and the moves that are under way."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from hcrt.errors import Refused
+from hcrt.schedule.allocators import Allocator
+from hcrt.schedule.commands import Grant, Move, Placement, Transfer
+from hcrt.schedule.nodeset import NodeSet, lowest, node_set, union
+from hcrt.schedule.planner import Plan, Task, compaction, least_movement
+from hcrt.schedule.records import Moved, Moving, Record, Stayed
+from hcrt.schedule.space import Space
+from hcrt.topology.subcube import Subcube, node_mapping
+
+BASE_PAUSE = 0.05  # Seconds that a move takes with no state at all.
+FIRST_RATE = 200e6  # Bytes a second, until moves have been measured.
+REST = 20  # After a move a job rests for this many pauses, so it spends under 5% of its time moving.
+FIRST_BACKOFF = 5.0  # Seconds after a move that failed. Each further failure makes it four times as long.
+
+Planner = Callable[[Allocator, NodeSet, Sequence[Task], int], Plan | None]
+Places = list[tuple[Grant, Placement]]
+Reports = dict[int, tuple[Sequence[Sequence[int]], int, float]]  # By job: paths, bytes and pause.
+
+
+class Mobility(NamedTuple):
+    grant: Grant
+    state_bytes: int
+    step_seconds: float
+    ends: float
+
+
+class Room(NamedTuple):
+    """A place that moves could clear."""
+
+    placement: Placement
+    places: Places
+    seconds: float
+
+
+class Mover:
+    def __init__(self, space: Space, record: Callable[[Record], None]) -> None:
+        self._space = space
+        self._record = record
+        self._ids = count(1)
+        self._bytes, self._seconds = FIRST_RATE * 0.1, 0.1  # Decaying sums over the moves so far.
+        self.planner: Planner = least_movement
+        self.mobile: dict[int, Mobility] = {}  # By job.
+        self.moves: dict[int, tuple[Move, Places]] = {}
+        self.moving: NodeSet = 0  # The sources and targets of those moves.
+        self.wake_at = inf  # When a job that was wanted will have rested.
+
+    def pause(self, mobility: Mobility) -> float:
+        return BASE_PAUSE + mobility.state_bytes * self._seconds / self._bytes
+
+    def delay(self, mobility: Mobility) -> float:
+        """Estimate the seconds until a job has left: its ranks must first agree on a step and reach it."""
+        return 2 * mobility.step_seconds + self.pause(mobility)
+
+    def make_room(self, now: float, size: int, free: NodeSet, patience: float) -> Room | None:
+        """Find moves that free a whole grant within `patience` seconds, and that pay."""
+        delays = {}
+        for mobility in self.mobile.values():
+            delay = self.delay(mobility)
+            # A job that is about to end frees its nodes as soon, and for nothing.
+            if delay <= patience and now + 2 * delay < mobility.ends and self._rested(now, mobility.grant):
+                delays[mobility.grant] = delay
+        grants, tasks = self._tasks(list(delays))
+        if not tasks or not (plan := self.planner(self._space.allocator, free, tasks, size)):
+            return None
+        places = self._places(grants, tasks, plan.targets)
+        seconds = max((delays[grant] for grant, _ in places), default=0.0)
+        return Room(self._space.placement(plan.granted, size), places, seconds)
+
+    def compact(self, now: float) -> list[Move]:
+        grants, tasks = self._tasks([mobility.grant for mobility in self.mobile.values()])
+        targets = compaction(self._space.allocator, self._space.free, tasks)
+        return self.start(now, self._places(grants, tasks, targets), "compacting the cube")
+
+    def migrate(self, now: float, grant: Grant, to: str | None) -> Move:
+        space, job, held = self._space, grant.jobs[0], grant.placement.held
+        if to is None:
+            # Free nodes are best, but a place that overlaps its own will do.
+            choices = [space.free, *(self._reach(grant) & ~(1 << node) for node in grant.nodes)]
+            placement = next(filter(None, (self._relocate(grant, free, None) for free in choices)), None)
+            if placement is None:
+                raise Refused(f"no other place is free for job {job}; try again when more nodes are free")
+        else:
+            if obstacle := space.obstacle(grant.shape._replace(on=to), space.usable):
+                raise Refused(f"job {job} cannot move to {to}: {obstacle}")
+            if (placement := self._relocate(grant, self._reach(grant), to)) is None:
+                taken = node_set(space.network.parse_subcube(to).nodes) & ~self._reach(grant)
+                raise Refused(
+                    f"job {job} cannot move to {to}: node {space.network.name(lowest(taken))} is in use; "
+                    "name a free subcube"
+                )
+            if placement.held == held:
+                raise Refused(f"job {job} is already on {to}; name another subcube")
+        return self.start(now, [(grant, placement)], "as asked")[0]
+
+    def evacuate(self, now: float, drained: NodeSet) -> list[Move]:
+        """Move what can be moved off drained nodes."""
+        moves = []
+        for grant, *_ in self.mobile.values():
+            if not (nodes := grant.placement.held & drained) or not self._can_move(grant):
+                continue
+            if grant.failed_moves and not self._rested(now, grant):
+                continue
+            if placement := self._relocate(grant, self._reach(grant), None):
+                reason = f"draining node {self._space.network.name(lowest(nodes))}"
+                moves += self.start(now, [(grant, placement)], reason)
+        return moves
+
+    def start(self, now: float, places: Places, reason: str) -> list[Move]:
+        """Begin moves: one for each group of jobs that take each other's nodes."""
+        groups: list[tuple[NodeSet, Places]] = []
+        for grant, placement in places:
+            nodes, group = grant.placement.held | placement.held, [(grant, placement)]
+            for other in [other for other in groups if other[0] & nodes]:
+                groups.remove(other)
+                nodes, group = nodes | other[0], other[1] + group
+            groups.append((nodes, group))
+        moves = []
+        for nodes, group in groups:
+            transfers = tuple(Transfer(grant, grant.jobs[0], grant.nodes, to.nodes) for grant, to in group)
+            move = Move(next(self._ids), transfers, reason)
+            self.moves[move.id] = move, group
+            self.moving |= nodes
+            for transfer in transfers:
+                transfer.grant.moving = True
+                self._record(Moving(now, transfer.job, transfer.target, reason))
+            moves.append(move)
+        self._space.promise("moves", self.moving)
+        return moves
+
+    def moved(self, now: float, move_id: int, reports: Reports) -> None:
+        move, places = self._close(move_id)
+        self._space.shift([place for place in places if place[0].id in self._space.grants])
+        for transfer in move.transfers:
+            paths, size, pause = reports.get(transfer.job, ((), 0, 0.0))
+            grant = transfer.grant
+            grant.failed_moves, grant.rests_until = 0, now + REST * max(pause, BASE_PAUSE)
+            if transfer.job in grant.jobs:
+                self._record(Moved(now, transfer.job, transfer.target, tuple(map(tuple, paths)), size, pause))
+            # The pause of a small state is all overhead, and says nothing about the rate.
+            if size >= 1 << 20:
+                self._bytes = self._bytes / 2 + size
+                self._seconds = self._seconds / 2 + max(pause - BASE_PAUSE, pause / 2)
+
+    def failed(self, now: float, move_id: int, reason: str) -> None:
+        for transfer in self._close(move_id)[0].transfers:
+            grant = transfer.grant
+            grant.rests_until = now + FIRST_BACKOFF * 4 ** min(grant.failed_moves, 10)
+            grant.failed_moves += 1
+            if transfer.job in grant.jobs:
+                self._record(Stayed(now, transfer.job, reason))
+
+    def _close(self, move_id: int) -> tuple[Move, Places]:
+        move, places = self.moves.pop(move_id)
+        for grant, placement in places:
+            grant.moving = False
+            self.moving &= ~(grant.placement.held | placement.held)
+        self._space.promise("moves", self.moving)
+        return move, places
+
+    def _rested(self, now: float, grant: Grant) -> bool:
+        if now < grant.rests_until:
+            self.wake_at = min(self.wake_at, grant.rests_until)
+        return now >= grant.rests_until
+
+    def _can_move(self, grant: Grant) -> bool:
+        return len(grant.jobs) == 1 and not grant.moving and not grant.shape.gpus
+
+    def _reach(self, grant: Grant) -> NodeSet:
+        return self._space.free | grant.placement.held & self._space.unpromised
+
+    def _tasks(self, grants: list[Grant]) -> tuple[list[Grant], list[Task]]:
+        """List the subcubes that a planner may move, and the grant of each. A job keeps to its machine."""
+        space, owners, tasks = self._space, [], []
+        for grant in grants:
+            held = grant.placement.held
+            if self._can_move(grant) and not space.is_bound(grant.shape) and not held & ~space.unpromised:
+                owners += [grant] * len(grant.placement.pieces)
+                tasks += [Task(piece, space.machine_around(held)) for piece in grant.placement.pieces]
+        return owners, tasks
+
+    def _places(self, grants: list[Grant], tasks: list[Task], targets: dict[int, Subcube]) -> Places:
+        moved = {tasks[index].subcube: target for index, target in targets.items()}
+        return [
+            (grant, _carried(grant.placement, [moved.get(piece, piece) for piece in grant.placement.pieces]))
+            for grant in dict.fromkeys(grants[index] for index in sorted(targets))
+        ]
+
+    def _relocate(self, grant: Grant, free: NodeSet, on: str | None) -> Placement | None:
+        old, new = grant.placement, self._space.best(grant.shape._replace(on=on), free, ())
+        if new is None or self._space.is_bound(grant.shape):
+            return new
+        if [piece.dimension for piece in old.pieces] == [piece.dimension for piece in new.pieces]:
+            return _carried(old, new.pieces)
+        # With other pieces there is no mapping to follow: a module that can stay where it is does.
+        staying = set(old.nodes) & set(new.nodes)
+        vacant = (node for node in new.nodes if node not in staying)
+        nodes = tuple(node if node in staying else next(vacant) for node in old.nodes)
+        return Placement(nodes, new.pieces, new.held)
+
+
+def _carried(old: Placement, pieces: Sequence[Subcube]) -> Placement:
+    """Carry each piece to its successor by Theorem 4's mapping. Every module keeps its rank."""
+    mapping: dict[int, int] = {}
+    for source, target in zip(old.pieces, pieces, strict=True):
+        mapping |= node_mapping(source, target)
+    return Placement(tuple(mapping[node] for node in old.nodes), tuple(pieces), union(pieces))

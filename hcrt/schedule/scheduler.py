@@ -1,0 +1,342 @@
+"""The life cycle of jobs. Events come in as calls; records and commands come out.
+
+Nothing here reads a clock or touches a file, so the host and the trace simulator drive the same object.
+After each round of events the driver calls `plan`, writes `take_records` to the journal, and then carries
+out the commands. A report that comes late or twice is ignored.
+"""
+
+from collections.abc import Iterable
+from math import inf
+from typing import Any, Literal
+
+from hcrt.errors import Refused
+from hcrt.schedule.checks import check_numbers, check_queue, shape_of
+from hcrt.schedule.commands import Command, Grant, Halt, Move
+from hcrt.schedule.dependencies import Dependencies
+from hcrt.schedule.dispatcher import Dispatcher
+from hcrt.schedule.health import Health
+from hcrt.schedule.ledger import Job, Ledger
+from hcrt.schedule.mover import Mobility, Mover, Reports
+from hcrt.schedule.queue import Queue
+from hcrt.schedule.records import (
+    Call,
+    Ended,
+    EndState,
+    Launched,
+    NodeChanged,
+    Noted,
+    Options,
+    Record,
+    Requeued,
+    Started,
+    Stopped,
+    Submitted,
+    Task,
+)
+from hcrt.schedule.space import Space
+
+MAX_LOSSES = 3  # A job that loses a node more often than this may well be what kills them.
+
+
+class Scheduler:
+    def __init__(self, ledger: Ledger, launched: Launched, batching: bool = True) -> None:
+        """Take charge of a run, and queue its unfinished jobs."""
+        check_queue(launched.queue)
+        self.ledger = ledger
+        self._jobs = ledger.jobs
+        self._records: list[Record] = []
+        self.record(launched)
+        assert ledger.network
+        self._space = space = Space(ledger.network, launched.allocator, launched.sites)
+        self._health = Health(space)
+        self._queue = Queue(ledger.jobs, batching, self._health.obstacle)
+        self._dependencies = Dependencies(ledger.jobs)
+        self.mover = Mover(space, self.record)
+        backfill = launched.queue == "backfill"
+        self._dispatcher = Dispatcher(ledger.jobs, space, self._queue, self.mover, backfill, self.record)
+        self._granted = self._dispatcher.granted
+        self._changed = True
+        self.warm = space.warm  # The driver keeps in it the `nodes` of grants that have a warm crew.
+        self.next_plan_at: float | None = None
+        for job in [job for job in ledger.jobs.values() if job.state == "queued"]:
+            if isinstance(job.task, Call):
+                self._end(Ended(launched.time, job.id, "cancelled", "its call was lost with the last launch"))
+            else:
+                self._admit(launched.time, job)
+
+    def record(self, record: Record) -> None:
+        """Apply a record, and keep it for the journal."""
+        self.ledger.apply(record)
+        self._records.append(record)
+
+    def take_records(self) -> list[Record]:
+        records, self._records = self._records, []
+        return records
+
+    def plan(self, now: float) -> list[Command]:
+        due = self.next_plan_at is not None and now >= self.next_plan_at
+        if not (self._changed or due) or self.ledger.stopped:
+            return []
+        health, dispatcher, mover = self._health, self._dispatcher, self.mover
+        mover.wake_at = inf
+        if health.frozen and health.give_up(now):
+            self._reassess(now)
+        if dispatcher.claims:
+            for job in dispatcher.settle_claims(now):
+                self._enqueue(now, job)
+        if health.drained:
+            dispatcher.commands += mover.evacuate(now, health.drained)
+        dispatcher.dispatch(now)
+        wake_at = mover.wake_at
+        if dispatcher.claims or health.frozen:
+            wake_at = min(wake_at, *health.frozen.values(), *(c.deadline for c in dispatcher.claims.values()))
+        self.next_plan_at = None if wake_at == inf else wake_at
+        self._changed = False
+        commands, dispatcher.commands = dispatcher.commands, []
+        return commands
+
+    def stop(self, now: float, reason: str) -> None:
+        self.record(Stopped(now, reason))
+        for grant in self._space.grants.values():
+            grant.jobs.clear()
+        self._granted.clear()
+        self.mover.mobile.clear()
+        self.next_plan_at = None
+
+    # What users ask for.
+
+    def check(self, options: Options) -> None:
+        """Refuse a job that could never run here."""
+        check_numbers(options)
+        for first, last in options.after:
+            if first not in self._jobs or last not in self._jobs:
+                unknown = last if first in self._jobs else first
+                raise Refused(f"there is no job {unknown} to wait for; `hcrt jobs` lists them")
+        if reason := self._health.never(shape_of(options)):
+            raise Refused(reason)
+
+    def submit(
+        self,
+        now: float,
+        task: Task,
+        options: Options,
+        context: int = 0,
+        parameters: dict[str, Any] | None = None,
+    ) -> int:
+        job = len(self._jobs) + 1
+        self.record(Submitted(now, job, task, options, context, parameters))
+        self._admit(now, self._jobs[job])
+        return job
+
+    def reopen_failed(self, now: float) -> None:
+        """Queue again the jobs that failed, timed out or were skipped. Calls have lost their pickles."""
+        jobs = [
+            job
+            for job in self._jobs.values()
+            if job.state in ("failed", "timeout", "skipped") and not isinstance(job.task, Call)
+        ]
+        for job in jobs:
+            self.record(Requeued(now, job.id, "", "reopened"))
+        self._dependencies.forget_failures()
+        for job in jobs:
+            self._admit(now, job)
+
+    def cancel(self, now: float, job: int, running: bool) -> bool:
+        """End a job, and say whether this did. One that has been granted nodes ends only if `running`."""
+        if grant := self._granted.get(job):
+            if not running:
+                return False
+            self._leave(grant, job)
+            self._dispatcher.commands.append(Halt(grant, job))
+        elif job not in self._jobs or self._jobs[job].state != "queued":
+            return False
+        self._end(Ended(now, job, "cancelled"))
+        self._queue.forget(self._jobs[job])
+        self._changed = True
+        return True
+
+    def migrate(self, now: float, job: int, to: str | None) -> Move:
+        if job not in self._jobs:
+            raise Refused(f"there is no job {job}; `hcrt jobs` lists them")
+        if (state := self._jobs[job].state) != "running":
+            raise Refused(f"job {job} is {state}, and only a running job can move")
+        grant = self._granted[job]
+        if grant.shape.gpus:
+            raise Refused(f"job {job} holds GPUs, and such a job stays where it is")
+        if job not in self.mover.mobile or len(grant.jobs) > 1:
+            raise Refused(f"job {job} cannot move: only a job that is inside hcrt.iterate can")
+        self._changed = True
+        return self.mover.migrate(now, grant, to)
+
+    def compact(self, now: float) -> list[Move]:
+        self._changed = True
+        return self.mover.compact(now)
+
+    def drain(self, now: float, node: int) -> None:
+        self._health.drain(node, True)
+        self._node_changed(now, node)
+
+    def undrain(self, now: float, node: int) -> None:
+        self._health.drain(node, False)
+        self._node_changed(now, node)
+
+    # What the nodes report.
+
+    def began(self, at: float, grant_id: int, job: int) -> None:
+        grant = self._granted.get(job)
+        if grant is not None and grant.id == grant_id and self._jobs[job].state == "queued":
+            self.record(Started(at, job, grant.placement.nodes))
+
+    def finished(
+        self,
+        at: float,
+        grant_id: int,
+        job: int,
+        state: Literal["done", "failed", "timeout"],
+        reason: str = "",
+        exit_code: int | None = None,
+        result: Any = None,
+        pickled: bool = False,
+    ) -> None:
+        grant = self._granted.get(job)
+        if grant is None or grant.id != grant_id:
+            return
+        entry = self._jobs[job]
+        if entry.started is None:  # A job that could not be started has still had its attempt.
+            self.began(at, grant_id, job)
+        else:
+            grant.worked += at - entry.started
+        grant.finished += 1
+        self._leave(grant, job)
+        if state != "done" and entry.failures < entry.options.retries:
+            self.record(Requeued(at, job, reason, "failure"))
+            grant.returning += (job,)
+        else:
+            self._end(Ended(at, job, state, reason, exit_code, result, pickled))
+
+    def give_back(self, now: float, grant_id: int, jobs: Iterable[int]) -> None:
+        """Return unstarted jobs of a batch to their places in the queue."""
+        if grant := self._space.grants.get(grant_id):
+            for job in list(jobs):
+                if self._granted.get(job) is grant and self._jobs[job].state == "queued":
+                    self._leave(grant, job)
+                    self._enqueue(now, self._jobs[job])
+            self._queue.shrink_batches(grant)
+
+    def release(self, now: float, grant_id: int) -> None:
+        """Nothing runs on a grant's nodes any more."""
+        if not (grant := self._space.grants.get(grant_id)):
+            return
+        for job in (*grant.jobs, *grant.returning):
+            if self._granted.get(job) is grant:
+                self._leave(grant, job)
+                if self._jobs[job].state != "queued":
+                    self.record(Requeued(now, job, "it was interrupted", "interrupted"))
+            if self._jobs[job].state == "queued":
+                self._enqueue(now, self._jobs[job])
+        self._space.release(grant)
+        self._queue.size_batches(grant)
+        self._dispatcher.elders &= self._space.unlimited
+        self._changed = True
+
+    def node_down(self, now: float, node: int, reason: str, for_good: bool = True) -> Grant | None:
+        """Return the grant on the node, which the driver must end and release."""
+        self._health.down(now, node, for_good)
+        self._node_changed(now, node, reason)
+        grant = next((grant for grant in self._space.grants.values() if node in grant.nodes), None)
+        if grant is None:
+            return None
+        reason = f"node {self._space.network.name(node)} went down: {reason}"
+        for job in [job for job in grant.jobs if self._jobs[job].state != "queued"]:
+            self._leave(grant, job)
+            if self._jobs[job].losses < MAX_LOSSES:
+                self.record(Requeued(now, job, reason, "node"))
+                grant.returning += (job,)
+            else:
+                self._end(Ended(now, job, "failed", f"{reason}; it had lost {MAX_LOSSES} nodes before"))
+        return grant
+
+    def node_up(self, now: float, node: int) -> None:
+        self._health.up(node)
+        self._node_changed(now, node)
+
+    def movable(
+        self, now: float, job: int, state_bytes: int, step_seconds: float, seconds_left: float | None
+    ) -> None:
+        if job in self.ledger.running:
+            grant = self._granted[job]
+            ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
+            self.mover.mobile[job] = Mobility(grant, state_bytes, step_seconds, ends)
+            self._changed = True
+
+    def pinned(self, job: int) -> None:
+        self.mover.mobile.pop(job, None)
+
+    def moved(self, now: float, move_id: int, reports: Reports) -> None:
+        if move_id in self.mover.moves:
+            self.mover.moved(now, move_id, reports)
+            self._dispatcher.elders &= self._space.unlimited
+            self._changed = True
+
+    def move_failed(self, now: float, move_id: int, reason: str) -> None:
+        if move_id in self.mover.moves:
+            self.mover.failed(now, move_id, reason)
+            self._changed = True
+
+    def _admit(self, now: float, job: Job) -> None:
+        if job.options.after:
+            wait = self._dependencies.wait_for(job.options.after)
+            if wait.broken:
+                return self._end(Ended(now, job.id, "skipped", wait.broken))
+            if wait.pending:
+                return wait.jobs.append(job)
+        self._enqueue(now, job)
+
+    def _enqueue(self, now: float, job: Job) -> None:
+        self._changed = True
+        kind = self._queue.push(job)
+        if kind.obstacle:
+            if self._health.never(kind.shape):
+                self._queue.take(kind, 1)
+                self._end(Ended(now, job.id, "failed", kind.obstacle))
+            else:
+                self.record(Noted(now, job.id, kind.obstacle))
+
+    def _leave(self, grant: Grant, job: int) -> None:
+        grant.jobs.remove(job)
+        del self._granted[job]
+        self.mover.mobile.pop(job, None)
+
+    def _end(self, ended: Ended) -> None:
+        """End a job and settle those that wait for it, in a loop: a chain of them can be long."""
+        self.record(ended)
+        if ended.id not in self._dependencies.awaited:
+            return
+        now, over = ended.time, [self._jobs[ended.id]]
+        while over:
+            for job, reason in self._dependencies.ended(over.pop()):
+                if job.state != "queued":
+                    continue
+                state: EndState = "skipped" if reason else "failed"
+                if reason := reason or self._health.never(shape_of(job.options)):
+                    self.record(Ended(now, job.id, state, reason))
+                    over.append(job)
+                else:
+                    self._enqueue(now, job)
+
+    def _node_changed(self, now: float, node: int, reason: str = "") -> None:
+        if (state := self._health.state(node)) != self.ledger.node_states[node]:
+            self.record(NodeChanged(now, node, state, reason))
+        self._reassess(now)
+
+    def _reassess(self, now: float) -> None:
+        """Fail the queued jobs that can no longer fit, and tell those that must wait for a node."""
+        self._changed = True
+        for kind in self._queue.reassess():
+            if self._health.never(kind.shape):
+                for job in self._queue.take(kind, len(kind.ids)):
+                    self._end(Ended(now, job, "failed", kind.obstacle))
+            else:
+                for job in kind.ids:
+                    if self._jobs[job].state == "queued":
+                        self.record(Noted(now, job, kind.obstacle))

@@ -1,0 +1,244 @@
+"""The nodes and GPUs of a launch: which are in use, and where a job of some shape would go."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import islice
+from math import inf
+
+from hcrt.errors import Refused
+from hcrt.schedule.allocators import Allocator, Complete, parse_allocator
+from hcrt.schedule.commands import Grant, Placement, Shape
+from hcrt.schedule.ledger import counted
+from hcrt.schedule.nodeset import NodeSet, node_set, subcube_set, union
+from hcrt.schedule.records import Site
+from hcrt.topology.network import Network
+from hcrt.topology.subcube import Subcube
+
+WARM_CREWS_SEARCHED = 256
+
+GpuCounts = tuple[int, ...]  # By machine.
+
+
+class Space:
+    def __init__(self, network: Network, allocator: str, sites: Sequence[Site]) -> None:
+        self.network = network
+        self.allocator_name = allocator
+        self.allocator = parse_allocator(allocator, network)
+        self._exact = Complete(network)
+        machines: dict[str, list[Site]] = {}
+        for site in sites:
+            machines.setdefault(site.machine, []).append(site)
+        self.machines = [node_set(site.node for site in group) for group in machines.values()]
+        self._machine_of = {site.node: at for at, group in enumerate(machines.values()) for site in group}
+        self._gpus = [group[0].gpus for group in machines.values()]
+        self._free_gpus = [set(names) for names in self._gpus]
+
+        self.present: NodeSet = sum(self.machines)
+        self.usable = self.present  # Neither down nor drained.
+        self.unpromised = self.present  # Usable, and needed by no move and no job that waits for one.
+        self.free = self.present
+        self.busy: NodeSet = 0
+        self.unlimited: NodeSet = 0  # Busy with a job that has no time limit.
+        self._promises: dict[str, NodeSet] = {}
+        self.grants: dict[int, Grant] = {}
+        self.endings: list[tuple[float, int]] = []  # (ends, id) of every grant, sorted.
+        self.warm: set[tuple[int, ...]] = set()
+
+        # A small cube goes through the same few states again and again.
+        self.place = lru_cache(2048)(self._place)
+        self._warm_placement = lru_cache(4096)(lambda nodes: self.placement(network.pieces(nodes)))
+
+    def set_usable(self, usable: NodeSet) -> None:
+        self.usable = usable
+        self._refresh()
+
+    def promise(self, purpose: str, nodes: NodeSet) -> None:
+        """Keep these nodes from new grants, in place of those kept for that purpose so far."""
+        self._promises[purpose] = nodes
+        self._refresh()
+
+    def hold(self, grant: Grant) -> None:
+        held = grant.placement.held
+        self.grants[grant.id] = grant
+        insort(self.endings, (grant.ends, grant.id))
+        self.busy |= held
+        self.free &= ~held
+        if grant.ends == inf:
+            self.unlimited |= held
+        if grant.shape.gpus:
+            grant.gpus = tuple(self._take_gpus(at, grant.shape.gpus) for at in self._rank_machines(grant))
+        else:
+            grant.gpus = ((),) * grant.shape.ranks
+
+    def release(self, grant: Grant) -> None:
+        held = grant.placement.held
+        del self.grants[grant.id]
+        del self.endings[bisect_left(self.endings, (grant.ends, grant.id))]
+        self.busy ^= held
+        self.unlimited &= self.busy
+        self.free |= held & self.unpromised
+        if grant.shape.gpus:
+            for machine, names in zip(self._rank_machines(grant), grant.gpus, strict=True):
+                self._free_gpus[machine].update(names)
+
+    def shift(self, places: list[tuple[Grant, Placement]]) -> None:
+        """Give grants new nodes, all at once."""
+        for grant, _ in places:
+            self.release(grant)
+        for grant, placement in places:
+            grant.placement = placement
+            self.hold(grant)
+
+    def free_gpus(self, released: Iterable[Grant] = ()) -> GpuCounts:
+        """Count the GPUs that are free, or would be without some grants."""
+        counts = [len(names) for names in self._free_gpus]
+        for grant in released:
+            for machine in self._rank_machines(grant):
+                counts[machine] += grant.shape.gpus
+        return tuple(counts)
+
+    def machine_around(self, nodes: NodeSet) -> NodeSet:
+        """Return the machine that holds all these nodes, or else every node."""
+        machine = self.machines[self._machine_of[nodes.bit_length() - 1]]
+        return self.present if nodes & ~machine else machine
+
+    def may_split(self, shape: Shape) -> bool:
+        return shape.split and self.allocator.splits
+
+    def is_bound(self, shape: Shape) -> bool:
+        """Does it matter to this shape which machines its nodes are on?"""
+        return bool(shape.gpus) or (shape.threads > 1 and len(self.machines) > 1)
+
+    def takes_any_nodes(self, shape: Shape) -> bool:
+        return self.may_split(shape) and not shape.on and not self.is_bound(shape)
+
+    def best(self, shape: Shape, free: NodeSet, gpus: GpuCounts) -> Placement | None:
+        """Place a job whole if possible, and else split if it may be."""
+        whole = self.place(shape, free, gpus, False)
+        return whole or (self.place(shape, free, gpus, True) if self.may_split(shape) else None)
+
+    def fits(self, shape: Shape, free: NodeSet, gpus: GpuCounts | None = None) -> bool:
+        """Could a job be placed on these nodes, with these GPUs or else all?"""
+        if self.takes_any_nodes(shape):
+            return free.bit_count() >= shape.size
+        return self.best(shape, free, gpus or tuple(map(len, self._gpus))) is not None
+
+    def warmer(self, cold: Placement, free: NodeSet) -> Placement:
+        """Return a placement that has a warm crew and is no more split than this one, or else this one."""
+        if cold.nodes in self.warm:
+            return cold
+        size, one_machine = len(cold.nodes), self.machine_around(cold.held) != self.present
+        for nodes in islice(self.warm, WARM_CREWS_SEARCHED):
+            if len(nodes) == size and free >> nodes[0] & 1:
+                warm: Placement = self._warm_placement(nodes)
+                if warm.held & ~free or len(warm.pieces) > len(cold.pieces):
+                    continue
+                if not one_machine or self.machine_around(warm.held) != self.present:
+                    return warm
+        return cold
+
+    def placement(self, pieces: Sequence[Subcube], size: int | None = None) -> Placement:
+        """Rank order depends on the set of nodes alone, so that a warm crew is found again."""
+        nodes = sorted(node for piece in pieces for node in piece.nodes)
+        nodes.sort(key=self._machine_of.__getitem__)
+        return Placement(tuple(nodes[:size]), tuple(pieces), union(pieces))
+
+    def obstacle(self, shape: Shape, nodes: NodeSet) -> str:
+        """Say why a job would not fit on these nodes even if nothing else ran; "" if it would."""
+        size, have = shape.size, nodes.bit_count()
+        if size > have:
+            each = (
+                f" ({counted(shape.ranks, 'rank')} of {shape.threads} threads)" if shape.threads > 1 else ""
+            )
+            have_left = f"{have} left" if nodes != self.present else have
+            return (
+                f"it needs {counted(size, 'node')}{each}, but the cube has {have_left}; "
+                "ask for fewer, or start a larger cube"
+            )
+        if shape.on:
+            try:
+                have = (nodes & self._region(shape.on)).bit_count()
+            except Refused as refusal:
+                return str(refusal)
+            if size > have:
+                return f"it needs {counted(size, 'node')}, but {shape.on} has {have}; name another subcube"
+        if self.fits(shape, nodes):
+            return ""
+        if not self.fits(shape._replace(gpus=0), nodes):
+            if self.is_bound(shape._replace(gpus=0)) and not self._quotas(shape._replace(gpus=0), nodes, ()):
+                return (
+                    f"the machines have no room for {counted(shape.ranks, 'rank')} of {shape.threads} "
+                    "threads, each on one machine; ask for fewer threads or ranks"
+                )
+            if not shape.split:
+                return f"no subcube can hold its {size} nodes unsplit; leave out split = false"
+            return (
+                f"the {self.allocator_name} allocator has no subcube for {size} nodes; use the allocator auto"
+            )
+        return (
+            f"it needs {counted(shape.gpus, 'GPU')} for each of {counted(shape.ranks, 'rank')}, but the "
+            f"machines have {sum(map(len, self._gpus))} in all and at most {max(map(len, self._gpus))} each; "
+            "ask for fewer, or launch where there are more"
+        )
+
+    def _refresh(self) -> None:
+        self.unpromised = self.usable
+        for nodes in self._promises.values():
+            self.unpromised &= ~nodes
+        self.free = self.unpromised & ~self.busy
+
+    def _region(self, on: str) -> NodeSet:
+        return subcube_set(self.network.parse_subcube(on))
+
+    def _rank_machines(self, grant: Grant) -> list[int]:
+        return [self._machine_of[node] for node in grant.nodes[:: grant.shape.threads]]
+
+    def _take_gpus(self, machine: int, count: int) -> tuple[str, ...]:
+        free = self._free_gpus[machine]
+        names = tuple(name for name in self._gpus[machine] if name in free)[:count]
+        free.difference_update(names)
+        return names
+
+    def _place(self, shape: Shape, free: NodeSet, gpus: GpuCounts, split: bool) -> Placement | None:
+        """Place a job whole, or split; within one machine if possible."""
+        allocator: Allocator = self.allocator
+        if shape.on:
+            free, allocator = free & self._region(shape.on), self._exact
+        size = shape.size
+        if free.bit_count() < size:
+            return None
+        take = allocator.split if split or (shape.split and not allocator.seeks_subcubes) else allocator.whole
+        for at, machine in enumerate(self.machines):
+            if (not shape.gpus or gpus[at] >= shape.ranks * shape.gpus) and (
+                pieces := take(free & machine, size)
+            ):
+                return self.placement(pieces, size)
+        if len(self.machines) == 1:
+            return None
+        pieces = self._spread(shape, free, gpus, split) if self.is_bound(shape) else take(free, size)
+        return self.placement(pieces, size) if pieces else None
+
+    def _spread(self, shape: Shape, free: NodeSet, gpus: GpuCounts, split: bool) -> list[Subcube] | None:
+        """Place whole ranks machine by machine."""
+        nodes = [
+            node
+            for machine, ranks in self._quotas(shape, free, gpus)
+            for piece in self._exact.split(free & machine, ranks * shape.threads) or ()
+            for node in piece.nodes
+        ]
+        pieces = self.network.pieces(nodes)
+        return pieces if split or len(pieces) <= shape.size.bit_count() else None
+
+    def _quotas(self, shape: Shape, free: NodeSet, gpus: GpuCounts) -> list[tuple[NodeSet, int]]:
+        """Share a job's ranks among the fewest machines; among none if there is no room."""
+        rooms = [(free & machine).bit_count() // shape.threads for machine in self.machines]
+        if shape.gpus:
+            rooms = [min(room, count // shape.gpus) for room, count in zip(rooms, gpus, strict=True)]
+        quotas, left = [], shape.ranks
+        for at in sorted(range(len(rooms)), key=lambda at: -rooms[at]):
+            quotas.append((self.machines[at], min(rooms[at], left)))
+            left -= rooms[at]
+            if left <= 0:
+                return quotas
+        return []
