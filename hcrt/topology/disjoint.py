@@ -54,9 +54,11 @@ def _augment(
 ) -> bool:
     """Make room for one more path in the flow, if there is any.
 
-    A search starts from each end, and both keep as near the target as they can, so they soon meet.
-    When there is no room, the one on the small side of the cut soon runs out.
+    A search starts from each end, and both make for one unused neighbour of the target, so they soon
+    meet. When there is no room, the one on the small side of the cut soon runs out.
     """
+    unused = [node for node in exits(target) if (node, target) not in flow]
+    goal = min(unused, key=lambda node: distance(source, node))
 
     def search(start: int, hops: set[Hop], trail: dict[int, int]) -> Iterator[list[int]]:
         """Yield the new sides that each step reaches, and note in `trail` where they were reached from."""
@@ -74,7 +76,7 @@ def _augment(
             sides = [new for new in sides if new not in trail]
             for new in sides:
                 trail[new] = side
-                heappush(frontier, (distance(new >> 1, target), length + 1, new))
+                heappush(frontier, (distance(new >> 1, goal), length + 1, new))
             yield sides
 
     # The search from the target runs on the reversed flow, where entrances and exits change places.

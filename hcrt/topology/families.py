@@ -8,7 +8,7 @@ from hcrt.topology.faults import link
 from hcrt.topology.network import KINDS, Network, check_dimension, numbers, parse_network
 from hcrt.topology.permutation import rotate
 
-MAX_LISTED_NODES = 1 << 16
+MAX_LISTED_NODES = 1 << 14
 MAX_OFFSETS = 16
 
 
@@ -18,6 +18,7 @@ class Listed(NamedTuple):
     spec: str
     size: int
     links: list[tuple[int, int]]
+    diameter: int
     shifts: int  # Enough for any permutation.
     width: int = 0  # The bits of an address, if nodes have addresses and not just numbers.
 
@@ -54,19 +55,37 @@ def _check_size(spec: str, size: int) -> int:
 def _shuffle_exchange(spec: str, dimension: int) -> Listed:
     size = _check_size(spec, 1 << dimension)
     lines = ((node, other) for node in range(size) for other in (node ^ 1, rotate(node, 1, dimension)))
-    return Listed(spec, size, sorted({link(a, b) for a, b in lines if a != b}), 4 * dimension - 3, dimension)
+    links = sorted({link(a, b) for a, b in lines if a != b})
+    return Listed(spec, size, links, diameter=2 * dimension - 1, shifts=4 * dimension - 3, width=dimension)
 
 
 def _recurrent(spec: str, offsets: list[int], depth: int) -> Listed:
+    import networkx
+
+    size = _check_size(spec, recurrent_sizes(offsets, depth)[-1])
+    if size == 1:
+        return Listed(spec, 1, [], diameter=0, shifts=0)
+    links = recurrent_links(offsets, depth)
+    diameter = networkx.diameter(networkx.Graph(links), usebounds=True)
+    # Swaps along a spanning tree carry out any permutation in fewer than three rounds for each node.
+    return Listed(spec, size, links, diameter, shifts=3 * size - 1)
+
+
+def recurrent_sizes(offsets: list[int], depth: int) -> list[int]:
+    """Return the sizes of a family's members 0..depth."""
+    sizes = [1]
+    for level in range(1, depth + 1):
+        sizes.append(sum(sizes[level - offset] for offset in offsets if offset <= level))
+    return sizes
+
+
+def recurrent_links(offsets: list[int], depth: int) -> list[tuple[int, int]]:
     """Build each member from one copy of an earlier member for each offset, joined in a ring.
 
     The offsets leave the new links open. They go to the nodes with the fewest, so that the degree stays
     bounded: that is the case in which Meertens proves permutations slow.
     """
-    sizes = [1]
-    for _ in range(depth):
-        sizes.append(_check_size(spec, sum(sizes[-offset] for offset in offsets if offset <= len(sizes))))
-
+    sizes = recurrent_sizes(offsets, depth)
     members: list[list[tuple[int, int]]] = [[]]
     for level in range(1, depth + 1):
         links: list[tuple[int, int]] = []
@@ -81,5 +100,4 @@ def _recurrent(spec: str, offsets: list[int], depth: int) -> Listed:
             first += sizes[earlier]
         joints = range(0 if len(ports) > 2 else 1, len(ports))  # A ring of two has one link.
         members.append(links + [link(ports[at - 1][1], ports[at][0]) for at in joints])
-    # Swaps along a spanning tree carry out any permutation in fewer than three rounds for each node.
-    return Listed(spec, sizes[-1], members[-1], 3 * sizes[-1] - 1 if members[-1] else 0)
+    return members[-1]

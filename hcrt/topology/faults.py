@@ -18,7 +18,7 @@ class Faults(NamedTuple):
 
     def allow(self, node: int, neighbour: int) -> bool:
         """Tell whether a message at a node can enter its neighbour."""
-        return neighbour not in self.nodes and link(node, neighbour) not in self.links
+        return neighbour not in self.nodes and not (self.links and link(node, neighbour) in self.links)
 
     def spare(self, path: list[int]) -> bool:
         """Tell whether every node and link of a path works."""

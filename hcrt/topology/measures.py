@@ -79,13 +79,12 @@ def _listed(network: Listed) -> Figures:
 
     graph = networkx.Graph(network.links)
     degree = max(degree for _, degree in graph.degree)
-    diameter = networkx.diameter(graph, usebounds=True)
     # In both families two links at most lead out of some part.
     connectivity = 2 if network.size > 2 and networkx.is_biconnected(graph) else 1
     by_number = list(range(network.size))
     cut_bound = max(_best_cut(network, order) for order in (by_number, sorted(by_number, key=int.bit_count)))
     return Figures(
-        network.size, len(network.links), degree, diameter, connectivity, cut_bound, network.shifts
+        network.size, len(network.links), degree, network.diameter, connectivity, cut_bound, network.shifts
     )
 
 

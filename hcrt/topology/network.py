@@ -55,7 +55,7 @@ class Network(ABC):
 
     @cached_property
     def nodes(self) -> tuple[int, ...]:
-        """The nodes in the order in which ranks take them: cube by cube, by Gray position."""
+        """The nodes in the order in which a launch's ranks take them: cube by cube, by Gray position."""
         return tuple(cube.base | gray(at) for cube in self.cubes for at in range(min(cube.size, self.size)))
 
     def neighbours(self, node: int) -> list[int]:
@@ -69,6 +69,10 @@ class Network(ABC):
         pieces = [piece for part in by_cube.values() for piece in cover(part)]
         return sorted(pieces, key=lambda piece: (-piece.dimension, piece.base))
 
+    def rank_order(self, nodes: Iterable[int]) -> list[int]:
+        """Return a grant's nodes in the order in which a job's ranks take them. Embeddings rely on it."""
+        return [node for piece in self.pieces(nodes) for node in piece.nodes]
+
     def describe(self, nodes: Iterable[int]) -> str:
         """Write nodes as subcubes, such as `00**+110*`."""
         return "+".join(map(self.subcube_name, self.pieces(nodes)))
@@ -79,11 +83,10 @@ class Network(ABC):
 
     def parse_node(self, text: str) -> int:
         node = self._address(text)
-        if node < 0 or node not in self:
-            first, last = self.name(self.nodes[0]), self.name(self.nodes[-1])
+        if node not in self:
             raise Refused(
                 f"{text!r} is no node of this {self.spec} of {self.size} nodes; "
-                f"give an address such as {first} or {last}"
+                f"give an address such as {self.name(self._example().base)}"
             )
         return node
 
@@ -91,12 +94,18 @@ class Network(ABC):
         """Read a subcube whose free bits are `*` or `x`. All its nodes must be in one constituent cube."""
         lowest, highest = (self._address(text.replace("*", bit).replace("x", bit)) for bit in "01")
         subcube = Subcube(lowest, lowest ^ highest)
-        if lowest < 0 or highest not in self.cube_of(lowest) or not all(n in self for n in subcube.nodes):
+        in_one_cube = lowest in self and highest in self.cube_of(lowest)
+        if not in_one_cube or not all(node in self for node in subcube.nodes):
             raise Refused(
                 f"{text!r} is no subcube of this {self.spec} of {self.size} nodes; write an address "
-                f"with * or x for each free bit, within {self.describe(self.nodes[-64:])}"
+                f"with * or x for each free bit, such as {self.subcube_name(self._example())}"
             )
         return subcube
+
+    def _example(self) -> Subcube:
+        """Return a small subcube, to show in a message."""
+        base, free = self.cube_of(self._first + self.size - 1)
+        return Subcube(base, free & 1)
 
 
 def _is_binary(text: str) -> bool:

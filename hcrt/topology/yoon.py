@@ -76,9 +76,26 @@ def yoon_paths(cube: Hypercube, source: int, target: int, faults: Faults) -> lis
         return [path for row in rows if (path := follow(row, source, allow))]
 
     differing = bits(source ^ target)
-    possible = min(sum(allow(end, end ^ bit) for bit in differing) for end in (source, target))
+    bad_starts = [bit for bit in differing if not allow(source, source ^ bit)]
+    bad_ends = [bit for bit in differing if not allow(target, target ^ bit)]
+    paired = _paired(differing, bad_starts, bad_ends)
     short: list[list[int]] = []
-    for order in [differing, differing[::-1], differing[1::2] + differing[::2]]:
-        if len(short) < possible:
-            short = max(short, paths(short_rows(order)), key=len)
-    return short + paths(long_rows(differing, bits(cube.cube_of(source).free & ~(source ^ target))))
+    for order in (paired, differing[::-1], differing[1::2] + differing[::2]):
+        if len(short) < len(differing) - max(len(bad_starts), len(bad_ends)):
+            rows = [row for row in short_rows(order) if row[-1][0] not in bad_ends]
+            short = max(short, paths(rows), key=len)
+    equal = [bit for bit in bits(cube.cube_of(source).free) if bit not in differing]
+    return short + paths(long_rows(differing, [bit for bit in equal if allow(target, target ^ bit)]))
+
+
+def _paired(differing: list[int], bad_starts: list[int], bad_ends: list[int]) -> list[int]:
+    """Order the bits so that the rows that cannot start are those that cannot end, and few are lost.
+
+    A row ends with the bit that stands before its first.
+    """
+    both = [bit for bit in bad_ends if bit in bad_starts]
+    ends = [bit for bit in bad_ends if bit not in both]
+    starts = [bit for bit in bad_starts if bit not in both]
+    order = [bit for pair in zip(ends, starts, strict=False) for bit in pair]
+    order[1:1] = both
+    return order + [bit for bit in differing if bit not in order]
