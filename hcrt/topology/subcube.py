@@ -62,21 +62,28 @@ def span(nodes: Iterable[int]) -> Subcube:
 
 
 def cover(nodes: Iterable[int]) -> list[Subcube]:
-    """Return few disjoint subcubes that make up exactly these nodes, largest first."""
-    pieces = []
-    parts = [set(nodes)]
-    while parts:
-        if not (part := parts.pop()):
-            continue
-        whole = span(part)
-        if whole.size == len(part):
-            pieces.append(whole)
-            continue
-        # The cut that parts the fewest neighbours is the least likely to go through a subcube.
-        parted = {bit: sum(node ^ bit in part for node in part) for bit in reversed(bits(whole.free))}
-        cut = min(parted, key=parted.__getitem__)
-        upper = {node for node in part if node & cut}
-        parts += [upper, part - upper]
+    """Return few disjoint subcubes that make up exactly these nodes, largest first.
+
+    If one or two are enough, that is how many there are.
+    """
+    chosen = set(nodes)
+    if not chosen:
+        return []
+    whole = span(chosen)
+    if whole.size == len(chosen):
+        return [whole]
+
+    def halves(bit: int) -> list[list[int]]:
+        return [[node for node in chosen if node & bit == side] for side in (0, bit)]
+
+    def harm(bit: int) -> int:
+        """The cut that parts the fewest neighbours is the least likely to go through a subcube."""
+        if all(span(half).size == len(half) for half in halves(bit)):
+            return -1
+        return sum(node ^ bit in chosen for node in chosen)
+
+    cut = min(reversed(bits(whole.free)), key=harm)
+    pieces = [piece for half in halves(cut) for piece in cover(half)]
     return sorted(pieces, key=lambda piece: (-piece.dimension, piece.base))
 
 
