@@ -6,7 +6,7 @@ nodes that lie side by side, and as an arc otherwise.
 
 import math
 from itertools import cycle, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from hcrt.errors import Refused
@@ -89,10 +89,10 @@ def draw(network: Network | Listed, title: str, faults: Faults, marks: Marks) ->
         add("rect", None, **shape, fill=fill, stroke=outline, stroke_width=2)
         ink = _INK if fill == "white" else "white"
         add("text", network.name(node), x=point.real, y=point.imag + 4, text_anchor="middle", fill=ink)
-        if node in marks.labels:
-            spot: dict[str, Any] = {"x": point.real, "y": point.imag + 27, "text_anchor": "middle"}
-            add("text", marks.labels[node], **spot, stroke="white", stroke_width=5)  # Clears the links.
-            add("text", marks.labels[node], **spot, fill=_INK)
+        if label := marks.labels.get(node):
+            room = len(label) * _LETTER_WIDTH + 4
+            add("rect", x=point.real - room / 2, y=point.imag + 16, width=room, height=15, fill="white")
+            add("text", label, x=point.real, y=point.imag + 27, text_anchor="middle", fill=_INK)
     return ElementTree.tostring(svg, encoding="unicode") + "\n"
 
 

@@ -34,7 +34,7 @@ Ends = tuple[str, str]
 
 @click.command()
 @click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
-@click.option("-n", "--size", type=click.IntRange(min=1), help="The number of nodes of a plain `hypercube`.")
+@click.option("-n", "--size", type=int, metavar="N", help="The number of nodes of a plain `hypercube`.")
 @click.option("--route", "route_ends", nargs=2, metavar="A B", help="Show the route between two nodes.")
 @click.option("--paths", "path_ends", nargs=2, metavar="A B", help="Show their node-disjoint paths.")
 @click.option("--embed", "guest", metavar="GUEST", help="Show ring, torus:AxB, torus:AxBxC or hex.")

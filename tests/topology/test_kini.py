@@ -47,6 +47,13 @@ def test_longer_rings_are_stepped_round():
     assert travel(torus, path[0], path[-1], Faults()) == path
 
 
+def without_dead_ends(entered):
+    trail = []
+    for node in entered:
+        trail = trail[:-1] if trail[-2:-1] == [node] else [*trail, node]
+    return trail
+
+
 def survey(fault_count):
     """Return a row of the exhaustive table: the cases, the lost, the too long, and the most extra hops."""
     extras = []
@@ -54,7 +61,7 @@ def survey(fault_count):
         faults = Faults(frozenset(down))
         for target in set(range(1, 32)) - faults.nodes:
             path = travel(TORUS, 0, target, faults)
-            extras.append(path and len(path) - len(route(TORUS, 0, target, faults)))
+            extras.append(path and len(without_dead_ends(path)) - len(route(TORUS, 0, target, faults)))
     return [
         fault_count,
         len(extras),
