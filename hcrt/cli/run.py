@@ -3,7 +3,6 @@
 import shlex
 import sys
 import time
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,9 @@ from hcrt.client.jobfile import JobFile
 from hcrt.client.launch import join_launch
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.ledger import Ledger, counted
-from hcrt.schedule.records import Command, Options
+from hcrt.schedule.records import Command
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
-from hcrt.topology.network import parse_network
 from hcrt.wire.requests import Settings
 
 _REOPENED = ("failed", "timeout", "skipped")
@@ -59,7 +57,7 @@ def run(path: Path, walltime: str | None, dry_run: bool, directory: Path | None,
         sys.exit(_resume(rundir, ledger, make_settings(joined, ledger.launch, **given), joined, stop_at))
     settings = make_settings(joined, None, **given)
     if not dry_run or joined or given["size"] or given["topology"]:  # A dry run may be for a larger machine.
-        job_file.check(_fit(settings))
+        job_file.check_fit(settings)
     if dry_run:
         for number, job in enumerate(job_file.jobs, start=1):
             print(printable(_plan(number, job)))
@@ -139,6 +137,7 @@ def _finish(rundir: RunDirectory, settings: Settings, joined: int | None, stop_a
         try:
             Supervisor(settings, joined=bool(joined), stop_at=stop_at, progress=progress).run()
         except CubeLost as error:
+            progress.update()
             progress.close()
             complain(str(error))
             progress.ledger.requeue_running("the launch died")
@@ -151,19 +150,6 @@ def _progress(rundir: RunDirectory) -> Progress:
     from hcrt.cli.bar import Bar
 
     return Bar(rundir)
-
-
-def _fit(settings: Settings) -> Callable[[Options], None]:
-    network = parse_network(settings.topology, settings.size)
-
-    def check(options: Options) -> None:
-        need = options.ranks * options.threads
-        if need > network.size:
-            raise Refused(
-                f"ranks: it needs {need} nodes, and the cube has {network.size}: run with -n {need}"
-            )
-
-    return check
 
 
 def _plan(number: int, job: Planned) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from hcrt.cli.common import RUNS, Verb
-from hcrt.client.launch import default_size
+from hcrt.client.launch import checked
 from hcrt.client.options import as_text, as_words, parse_duration
 from hcrt.errors import Refused
+from hcrt.schedule.checks import QUEUES
 from hcrt.schedule.records import Launched
-from hcrt.topology.network import parse_network
 from hcrt.wire.requests import Settings
 
 _OPTIONS = (
@@ -26,7 +26,7 @@ _OPTIONS = (
     click.option("--walltime", metavar="T", help="Checkpoint and stop in good time before this has passed."),
     click.option("--topology", metavar="SPEC", help="hypercube (default), torus-cube:LxMxN or tree-cube:D."),
     click.option("--allocator", metavar="A", help="auto (default), gray[:H], buddy[:H], complete or flat."),
-    click.option("--queue", type=click.Choice(["backfill", "fcfs"]), help="Default: backfill."),
+    click.option("--queue", type=click.Choice(QUEUES), help="Default: backfill."),
     click.option(
         "--preload", metavar="MODULE", multiple=True, help="Import once, for all jobs; may be repeated."
     ),
@@ -50,17 +50,17 @@ def make_settings(joined: int | None, last: Launched | None, **given: Any) -> Se
         raise Refused(f"the launcher's {joined + 1} ranks make {joined} nodes, not {size}: leave --size out")
     earlier = last or Settings("")
     topology = given["topology"] or earlier.topology
-    size = size or joined
-    if size is None and topology == "hypercube":
-        size = len(last.sites) if last else default_size()
-    return Settings(
-        "",
-        parse_network(topology, size).size,
-        topology,
-        as_text(given["allocator"] or earlier.allocator),
-        given["queue"] or earlier.queue,
-        _modules(given["preload"]) or earlier.preload,
-        as_words(given["mpiexec_args"] or ()),
+    last_size = len(last.sites) if last and topology == "hypercube" else None  # Others fix their own.
+    return checked(
+        Settings(
+            "",
+            size or joined or last_size,
+            topology,
+            given["allocator"] or earlier.allocator,
+            given["queue"] or earlier.queue,
+            _modules(given["preload"]) or earlier.preload,
+            as_words(given["mpiexec_args"] or ()),
+        )
     )
 
 

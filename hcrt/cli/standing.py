@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
+from contextlib import closing, suppress
+from multiprocessing import connection as pipes
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ import click
 from msgspec.structs import replace
 
 from hcrt.cli.common import dir_flag, dir_option, find_run, printable, short_path
-from hcrt.cli.live import ask, await_release
+from hcrt.cli.live import await_release
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import UNFINISHED
 from hcrt.cli.supervisor import Supervisor
+from hcrt.client.connection import Connection
 from hcrt.client.launch import join_launch
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.ledger import counted
@@ -53,7 +54,7 @@ def start(walltime: str | None, foreground: bool, directory: Path | None, **give
     if foreground or joined:
         supervisor.run(lambda: print(ready, flush=True))
         sys.exit(UNFINISHED if _tell_stopped(rundir) else 0)
-    ours, theirs = Pipe(duplex=False)
+    ours, theirs = pipes.Pipe(duplex=False)
     if os.fork() == 0:
         _serve(rundir, supervisor, theirs)
         return
@@ -67,7 +68,7 @@ def start(walltime: str | None, foreground: bool, directory: Path | None, **give
     print(ready)
 
 
-def _serve(rundir: RunDirectory, supervisor: Supervisor, starter: Connection) -> None:
+def _serve(rundir: RunDirectory, supervisor: Supervisor, starter: pipes.Connection) -> None:
     """Leave the terminal and supervise the cube. The starter hears None once it is ready, or why not."""
     os.setsid()
     with open(os.devnull) as nothing, rundir.launch_log.open("a") as log:
@@ -95,8 +96,8 @@ def stop(directory: Path | None) -> None:
         load(rundir)  # It refuses a folder that is no run at all.
         print(printable(f"{short_path(rundir)} is not live: there is nothing to stop"))
         return
-    with suppress(CubeLost):
-        ask(rundir, Stop("hcrt stop"))
+    with closing(Connection(rundir)) as connection, suppress(CubeLost):  # The launch's end is the answer.
+        connection.ask(Stop("hcrt stop"))
     await_release(rundir)
     _tell_stopped(rundir)
 

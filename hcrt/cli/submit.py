@@ -66,10 +66,11 @@ def submit(
     given |= {key: os.path.abspath(given[key]) for key in ("cwd", "stdin") if given[key]}
     options = make_options(Options(), after=_ids(rundir, after), env=dict(map(_variable, env)), **given)
     task = Command(as_words(command))
-    _check_files(task, options)
+    here = surroundings()
+    _check_files(task, options, (here.env | dict(options.env)).get("PATH"))
     journal = JournalReader(rundir)
     journal.skip()
-    job = ask(rundir, Submit([NewJob(task, options)], surroundings()))
+    job = ask(rundir, Submit([NewJob(task, options)], here))
     if waiting:
         sys.exit(_attend(rundir, job, journal))
     print(job)
@@ -88,9 +89,9 @@ def _variable(setting: str) -> tuple[str, str]:
     return name, value
 
 
-def _check_files(task: Command, options: Options) -> None:
+def _check_files(task: Command, options: Options, path: str | None) -> None:
     program = (options.launcher or task.argv)[0]
-    if "/" not in program and not shutil.which(program, path=dict(options.env).get("PATH")):
+    if "/" not in program and not shutil.which(program, path=path):
         raise Refused(f'no program "{program}" is on PATH; a command is separate words, and has no shell')
     if options.after:  # An earlier job may make the files.
         return

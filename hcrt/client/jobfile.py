@@ -2,7 +2,7 @@
 
 import hashlib
 import tomllib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from hcrt.client.ordering import in_order
 from hcrt.client.staging import Staging
 from hcrt.client.sweep import MAX_JOBS, read_text
 from hcrt.errors import Refused
-from hcrt.schedule.records import FORMAT, Context, Created, Options, Record, Submitted
+from hcrt.schedule.checks import check_size, shape_of
+from hcrt.schedule.records import FORMAT, Context, Created, Record, Submitted
+from hcrt.wire.requests import Settings
 
 _CONTEXT = 1
 
@@ -37,14 +39,17 @@ class JobFile:
             for job in self.jobs:
                 needs.find(job)
 
-    def check(self, check_options: Callable[[Options], object]) -> None:
-        """Pass each job's options to a function that may refuse them."""
+    def check_fit(self, settings: Settings) -> None:
+        """Refuse a job that a launch with these settings could never run."""
+        firsts = {shape_of(job.options): job for job in reversed(self.jobs)}
         with self._naming_the_file():
-            for job in self.jobs:
+            for shape in sorted(
+                firsts, key=lambda shape: -shape.ranks * shape.threads
+            ):  # The size to ask for.
                 try:
-                    check_options(job.options)
+                    check_size(firsts[shape].options, settings.size, settings.topology, settings.allocator)
                 except Refused as error:
-                    raise job.refusal(error) from None
+                    raise firsts[shape].refusal(f"{'on' if shape.on else 'ranks'}: {error}") from None
 
     def records(self, now: float) -> Iterator[Record]:
         """The start of the journal of a new run."""

@@ -15,6 +15,8 @@ from hcrt.client.entry import Planned
 from hcrt.client.staging import Staging
 from hcrt.errors import Refused
 from hcrt.schedule.records import Command
+from hcrt.schedule.tasks import check_task
+from hcrt.wire.environment import own_environment
 
 _TARGET = re.compile(r"(\w+(?:\.\w+)*):(\w+)(?:\.\w+)*")
 _MAKES_NAMES = re.compile(rb"import +\*|__getattr__|globals\(|setattr\(|exec\(")
@@ -23,6 +25,7 @@ _MAKES_NAMES = re.compile(rb"import +\*|__getattr__|globals\(|setattr\(|exec\(")
 class Needs:
     def __init__(self, staging: Staging) -> None:
         self._staging = staging
+        self._path = own_environment()["PATH"]
         # A sweep asks the same questions for each of its cases.
         self._which = cache(shutil.which)
         self._exists = cache(os.path.exists)
@@ -30,8 +33,9 @@ class Needs:
 
     def find(self, job: Planned) -> None:
         """Refuse a job that lacks something. Point it to what is beside the job file but not in its cwd."""
-        options, task, key = job.options, job.task, ""
+        options, task, key = job.options, job.task, "command"
         try:
+            check_task(task, options)
             if options.stdin:
                 key = "stdin"
                 job.options = replace(options, stdin=self._file(job, options.stdin))
@@ -59,7 +63,7 @@ class Needs:
             if self._exists(source) and not self._which(source):
                 raise Refused(f"{source} cannot be executed: `chmod +x` it, or name its interpreter first")
             return found
-        if not self._which(word, path=dict(job.options.env).get("PATH")):
+        if not self._which(word, path=dict(job.options.env).get("PATH", self._path)):
             beside = self._exists(os.path.join(job.entry.folder, word))
             cure = f'write "./{word}" for the file of that name' if word and beside else "give its full path"
             raise Refused(f'no program "{word}" is on PATH: {cure}')

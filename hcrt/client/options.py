@@ -58,8 +58,9 @@ def suggest(word: str, choices: Collection[str]) -> str:
     """Name the choice that a mistyped word probably stands for, or else some that there are."""
     from difflib import get_close_matches
 
-    if close := get_close_matches(word.lower(), choices, n=1):
-        return f'did you mean "{close[0]}"?'
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(word.lower(), by_lower_case, n=1):
+        return f'did you mean "{by_lower_case[close[0]]}"?'
     names = list(choices)
     return f"the choices are {', '.join(names[:24])}{', ...' if len(names) > 24 else ''}"
 

@@ -137,6 +137,8 @@ def _check_row(line: int, row: list[str], header: list[str], delimiter: str) -> 
                 f'line {line} has "{cell}" in column {index + 1}, which has no name: the first row must '
                 "name every column, with no title above it"
             )
+        if "\0" in cell:
+            raise Refused(f"line {line} holds a NUL byte: remove it")
         if delimiter != "," and "," in cell and _DECIMAL_COMMA.fullmatch(cell):
             raise Refused(
                 f'line {line}: "{cell}" may be a number with a decimal comma, which programs would misread: '

@@ -1,0 +1,159 @@
+"""Runs that are stopped, killed and taken up again, on real ranks."""
+
+import os
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from hcrt.cli.supervisor import RELAUNCHES
+from hcrt.store.journal import load
+from hcrt.store.results import results
+from hcrt.store.rundir import RunDirectory
+from tests.cli.program import Desk, all_ended, family, finish, signal_all, until
+
+RUN = ("run", "jobs.toml", "-n", "2", "--dir", "d")
+JOBS = """
+[[job]]
+name = "first"
+function = "work:mark"
+kwargs = { name = "first" }
+
+[[job]]
+name = "long"
+function = "work:count"
+after = "first"
+
+[[job]]
+name = "last"
+function = "work:mark"
+kwargs = { name = "last" }
+after = "long"
+"""
+
+
+@pytest.fixture
+def desk(tmp_path):
+    desk = Desk(tmp_path)
+    desk.write("jobs.toml", JOBS)
+    return desk
+
+
+@contextmanager
+def midway(desk):
+    with desk.begin(*RUN) as process:
+        desk.await_file("stepping")
+        yield process
+
+
+def complete(desk, *words):
+    """Finish the run, and return the step from which its long job went on."""
+    desk.write("go", "")
+    assert "3 done" in desk.hcrt(*words).stdout
+    assert desk.read("marks") == "first\nlast\n"
+    return results(desk.path / "d")["long"]
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "SIGTERM to hcrt", "SIGTERM to all", "hcrt stop"])
+def test_a_stopped_run_goes_on_from_a_checkpoint(desk, how):
+    with midway(desk) as process:
+        processes = family(process)
+        if how == "Ctrl-C":
+            os.killpg(process.pid, signal.SIGINT)
+        elif how == "hcrt stop":
+            assert "2 jobs unfinished" in desk.hcrt("stop", "--dir", "d").stdout
+        else:
+            signal_all([process, *processes] if how == "SIGTERM to all" else [process], signal.SIGTERM)
+        assert "To finish the run: hcrt resume --dir d" in finish(process, 3).stdout
+    assert all_ended(processes)
+    assert complete(desk, "resume", "--dir", "d", "-n", "3") > 0
+    assert len(desk.json("nodes", "--dir", "d")) == 3
+
+
+def test_a_killed_run_with_a_torn_journal_is_resumed_by_running_it_again(desk):
+    desk.write("jobs.toml", JOBS.replace('after = "first"', 'after = "first"\ncheckpoint_every = 0.05'))
+    rundir = RunDirectory(desk.path / "d")
+    with midway(desk) as process:
+        until(lambda: load(rundir).jobs[2].checkpoint)
+        processes = family(process)
+        signal_all([process, *processes], signal.SIGKILL)
+    assert all_ended(processes)
+    with rundir.journal.open("a") as journal:
+        journal.write('{"event":"ended","time":1.0,"id":2,"sta')
+    assert desk.states("--dir", "d") == {"first": "done", "long": "queued", "last": "queued"}
+    assert complete(desk, *RUN) > 0
+
+
+def kill_launch(desk, process):
+    processes = family(process)
+    signal_all(processes, signal.SIGKILL)
+    assert all_ended(processes)
+
+
+def await_attempt(desk, number):
+    until(lambda: (job := load(RunDirectory(desk.path / "d")).jobs[2]).attempts == number and job.nodes)
+
+
+def test_a_launch_that_dies_is_started_again(desk):
+    with midway(desk) as process:
+        kill_launch(desk, process)
+        desk.write("go", "")
+        output = finish(process, 0).stdout
+    assert "the launch died; starting it again" in output
+    assert desk.read("marks") == "first\nlast\n"
+
+
+def test_a_launch_that_keeps_dying_is_given_up(desk):
+    with midway(desk) as process:
+        for attempt in range(1, RELAUNCHES + 2):
+            await_attempt(desk, attempt)
+            kill_launch(desk, process)
+        ended = finish(process, 3)
+    assert f"the launch died {RELAUNCHES + 1} times" in ended.stderr
+    assert "hcrt resume" in ended.stdout
+
+
+def test_the_walltime_stops_a_run_and_resume_keeps_its_settings(desk):
+    output = desk.hcrt(*RUN, "--walltime", "2s", "--allocator", "buddy", code=3).stdout
+    assert "the walltime is nearly over" in output
+    complete(desk, "resume", "--dir", "d")
+    launch = load(RunDirectory(desk.path / "d")).launch
+    assert (len(launch.sites), launch.allocator) == (2, "buddy")
+
+
+def test_two_hosts_never_write_one_directory(desk):
+    desk.hcrt(*RUN, "--walltime", "0", code=3)
+    with desk.begin(*RUN) as one, desk.begin("resume", "--dir", "d") as other:
+        until(lambda: one.poll() is not None or other.poll() is not None)
+        loser, winner = (one, other) if one.poll() is not None else (other, one)
+        assert "in use" in finish(loser, 2).stderr
+        desk.write("go", "")
+        finish(winner, 0)
+    assert desk.read("marks") == "first\nlast\n"
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting is not allowed here")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_is_named_and_corrupts_nothing(desk, small_disk):
+    many = f'[[job]]\nfunction = "os:getpid"\nsweep = {{ n = {list(range(200))} }}\nafter = "long"\n'
+    desk.write("jobs.toml", JOBS + many)
+    with desk.begin("run", "jobs.toml", "-n", "2", "--dir", "disk/d") as process:
+        desk.await_file("stepping")
+        with pytest.raises(OSError, match="No space"):
+            (small_disk / "ballast").write_bytes(bytes(1 << 20))
+        desk.write("go", "")
+        assert "No space left" in finish(process, 3).stderr
+    (small_disk / "ballast").unlink()
+    assert "203 done" in desk.hcrt("resume", "--dir", "disk/d").stdout
+    assert desk.read("marks").count("first") == 1

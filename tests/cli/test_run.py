@@ -1,0 +1,140 @@
+"""`hcrt run` on real ranks."""
+
+import csv
+import io
+import os
+import pty
+from contextlib import suppress
+
+import pytest
+
+from hcrt.store.results import results
+from tests.cli.program import BIN, Desk
+
+MPIRUN = (BIN / "mpirun", "-n", "9")
+SWEEP = """
+[[job]]
+name = "total-{ranks}"
+function = "work:total"
+sweep = { ranks = [1, 3, 4] }
+ranks = "{ranks}"
+kwargs = { x = 10 }
+
+[[job]]
+name = "solve-{case}"
+sweep = "cases.csv"
+cwd = "runs/{case}"
+inputs = ["solve.py"]
+templates = ["solve.in"]
+stdin = "solve.in"
+command = "python solve.py {case}"
+after = ["total-{ranks}"]
+"""
+CASES = ["007", "é $(touch x) 'a'", "../up", "=1+1", "<script>\x1b[2J"]
+
+
+@pytest.fixture
+def desk(tmp_path):
+    (tmp_path / "my déjà work").mkdir()
+    desk = Desk(tmp_path / "my déjà work")
+    desk.write("jobs.toml", SWEEP)
+    desk.write("cases.csv", "\ufeffcase;note\r\n" + "".join(f"{case};\r\n" for case in CASES))
+    desk.write("solve.in", "case = {case}\n")
+    desk.write("solve.py", "import sys; open('out', 'w').write(sys.argv[1] + '|' + input())")
+    return desk
+
+
+def check_sweep(desk, directory):
+    assert results(directory) == {f"total-{ranks}": {"sum": 10 * ranks} for ranks in (1, 3, 4)}
+    written = {out.read_text() for out in desk.path.glob("runs/*/out")}
+    assert written == {f"{case}|case = {case}" for case in CASES}
+
+
+def test_a_sweep_from_start_to_export_in_a_very_long_directory(desk):
+    directory = desk.path.joinpath(*["long name " * 20] * 4)
+    output = desk.hcrt("run", "jobs.toml", "-n", "4", "--dir", directory).stdout
+    assert "job 3 (total-4) started on **" in output
+    assert "8 done in" in output
+    assert "\x1b" not in output
+    check_sweep(desk, directory)
+    rows = list(csv.DictReader(io.StringIO(desk.hcrt("export", env={"HCRT_DIR": str(directory)}).stdout)))
+    assert [row["result.sum"] for row in rows[:3]] == ["10", "30", "40"]
+    assert min(row["started"] for row in rows[3:]) >= max(row["ended"] for row in rows[:3])
+
+    assert "Nothing is left" in desk.hcrt("run", "jobs.toml", "-n", "4", "--dir", directory).stdout
+    desk.write("jobs.toml", SWEEP.replace("10", "11"))
+    assert "other jobs" in desk.hcrt("run", "jobs.toml", "-n", "4", "--dir", directory, code=2).stderr
+
+
+def test_under_mpirun(desk):
+    output = desk.hcrt("run", "jobs.toml", before=MPIRUN).stdout
+    assert output.count("launched 8 nodes") == 1
+    (directory,) = (desk.path / "hcrt-runs").iterdir()
+    check_sweep(desk, directory)
+
+
+@pytest.mark.parametrize("before", [(), MPIRUN], ids=["alone", "mpirun"])
+def test_a_bad_job_file_is_refused_once_before_anything_starts(desk, before):
+    desk.write("jobs.toml", SWEEP.replace("kwargs", "kwarg"))
+    stderr = desk.hcrt("run", "jobs.toml", before=before, code=2).stderr
+    assert stderr == 'hcrt: jobs.toml: job "total-{ranks}": unknown key "kwarg"; did you mean "kwargs"?\n'
+    assert not (desk.path / "hcrt-runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("-n 2", "(ranks=4): ranks: "),
+        ("-n 4 --walltime soon", "--walltime"),
+        ("-n 4 --allocator best", "best"),
+        ("-n 4 --topology tree-cube:2", "has 7 nodes"),
+    ],
+)
+def test_bad_settings_leave_nothing_behind(desk, words, message):
+    before = sorted(desk.path.iterdir())
+    assert message in desk.hcrt("run", "jobs.toml", *words.split(), code=2).stderr
+    assert sorted(desk.path.iterdir()) == before
+
+
+def test_a_dry_run_lists_the_jobs_and_writes_nothing(desk):
+    before = sorted(desk.path.iterdir())
+    lines = desk.hcrt("run", "jobs.toml", "--dry-run").stdout.splitlines()
+    assert lines[3] == "4  solve-007  (1 rank, in runs/007, after 1-3)  python solve.py 007"
+    assert sorted(desk.path.iterdir()) == before
+
+
+def test_failures_are_explained_and_can_be_run_again(desk):
+    desk.write("solve.py", "import sys; print('last words'); sys.exit(7 if sys.argv[1] == '007' else 0)")
+    desk.write("jobs.toml", SWEEP + '[[job]]\nname = "plot"\ncommand = "true"\nafter = "solve-*"')
+    summary = desk.hcrt("run", "jobs.toml", "-n", "4", "--dir", "d", code=1).stdout
+    assert "job 4 (solve-007) failed: " in summary
+    assert "  | last words\n  All its output: hcrt logs 4 --dir d\n" in summary
+    assert "7 done, 1 failed, 1 skipped" in summary
+
+    desk.write("solve.py", "print(input())")
+    desk.write("runs/007/solve.in", "edited in the case's folder")
+    assert "9 done" in desk.hcrt("resume", "--failed", "--dir", "d").stdout
+    assert "edited in the case's folder" in desk.hcrt("logs", "4", "--dir", "d").stdout
+    assert [job["attempts"] for job in desk.json("jobs", "--dir", "d")] == [1, 1, 1, 2, 1, 1, 1, 1, 1]
+
+
+def test_a_terminal_shows_the_running_jobs_and_a_bar(desk):
+    desk.write("jobs.toml", '[[job]]\nname = "[red]steps"\nfunction = "work:count"\nranks = 1')
+    ours, theirs = pty.openpty()
+    env = {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
+    with (
+        desk.begin("run", "jobs.toml", "-n", "2", stdout=theirs, env=env) as process,
+        open(ours, "rb", 0) as tty,
+    ):
+        os.close(theirs)
+        screen = b""
+        while b"  [red]steps" not in screen:
+            screen += tty.read(4096)
+        desk.write("go", "")
+        with suppress(OSError):  # How a terminal tells that its other end has closed.
+            while True:
+                screen += tty.read(4096)
+        assert process.wait() == 0
+    assert b"0/1 ended" in screen
+    assert b"1 done in" in screen
+    assert screen.rindex(b"\x1b[?25h") > screen.rindex(b"\x1b[?25l")  # The cursor is back.
