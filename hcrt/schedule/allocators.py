@@ -5,7 +5,7 @@ from itertools import islice
 
 from hcrt.errors import Refused
 from hcrt.schedule.codes import BinaryCode, GrayCode, any_subcube, extended_orders
-from hcrt.schedule.nodeset import NodeSet, lowest, subcube_set
+from hcrt.schedule.nodeset import NodeSet, subcube_set
 from hcrt.topology.network import Network, numbers
 from hcrt.topology.subcube import Subcube, bits
 
@@ -13,7 +13,6 @@ from hcrt.topology.subcube import Subcube, bits
 class Allocator:
     """A strict allocator of the paper: a job gets one window of its codes, its size rounded up."""
 
-    splits = False  # Would it rather split a job than keep it waiting?
     seeks_subcubes = True
 
     def __init__(self, network: Network, code: type[BinaryCode] = GrayCode, codes: int = 1) -> None:
@@ -22,6 +21,10 @@ class Allocator:
             dimension: [code(order) for order in islice(extended_orders(dimension), codes)]
             for dimension in {cube.dimension for cube in network.cubes}
         }
+
+    def splits(self, size: int) -> bool:
+        """Would it rather split a job of this size than keep it waiting?"""
+        return False
 
     def dimensions(self, size: int) -> list[int]:
         """Return the dimensions of the subcubes that a job gets unless it is split, largest first."""
@@ -71,7 +74,10 @@ class Allocator:
 
 
 class Complete(Allocator):
-    """Gray windows first, then any subcube. Other sizes are exact: 6 nodes are subcubes of 4 and 2."""
+    """Gray windows first, then any subcube. Other sizes are exact: 6 nodes are 4 + 2, or smaller pieces."""
+
+    def splits(self, size: int) -> bool:
+        return size.bit_count() > 1
 
     def dimensions(self, size: int) -> list[int]:
         return [bit.bit_length() - 1 for bit in reversed(bits(size))]
@@ -82,22 +88,19 @@ class Complete(Allocator):
 
 
 class Auto(Complete):
-    splits = True
+    def splits(self, size: int) -> bool:
+        return True
 
 
 class Flat(Auto):
-    """The lowest free nodes, wherever they are: the bound on utilisation."""
+    """The first free nodes, wherever they are: the bound on utilisation."""
 
     seeks_subcubes = False
 
     def split(self, free: NodeSet, size: int) -> list[Subcube] | None:
         if free.bit_count() < size:
             return None
-        nodes = []
-        for _ in range(size):
-            nodes.append(lowest(free))
-            free &= free - 1
-        return self.network.pieces(nodes)
+        return self.network.pieces(islice((node for node in self.network.nodes if free >> node & 1), size))
 
 
 def parse_allocator(name: str, network: Network) -> Allocator:

@@ -1,16 +1,42 @@
 """Which jobs may pass the one at the head of the queue while it waits for nodes.
 
 Where time limits tell when the head will start, this is EASY backfilling: a job may pass if it ends by
-then, or takes only nodes that the head will not need. Where they do not, any job of the head's priority may
-pass, but only while the head would be blocked anyway by its *elders*: the jobs without a limit that were
-running when it came to the head. Elders only get fewer, so the passing stops and the head starts.
+then, or takes only nodes that the head will not need. Where they do not, passing is a gamble, which a job
+of the head's priority may take in two cases. Both run out, so the head always starts.
+
+- The head is blocked anyway by its *elders*: the jobs without a limit that were running when it came to
+  the head. Elders only get fewer.
+- The head is within its *grace*, a share of the time that it had waited by then, and the other job has
+  waited nearly as long. Draining the cube for each wide job of a long backlog would waste much more.
 """
 
 from math import inf
 
 from hcrt.schedule.commands import Grant, Shape
+from hcrt.schedule.ledger import Job
 from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.space import Space
+
+GRACE = 0.25
+
+
+class Head:
+    """A job that is blocked at the head of the queue."""
+
+    def __init__(self, now: float, job: int, queued_at: float, space: Space, next_grant: int) -> None:
+        self.job = job
+        self.elders: NodeSet = space.unlimited
+        self._next_grant = next_grant
+        grace = GRACE * (now - queued_at)
+        self._grace_ends = now + grace
+        self._peers_until = queued_at + grace
+
+    def recount_elders(self, space: Space) -> None:
+        older = (grant for grant in space.grants.values() if grant.id < self._next_grant)
+        self.elders = sum(grant.placement.held for grant in older) & space.unlimited
+
+    def yields_to(self, now: float, job: Job) -> bool:
+        return now < self._grace_ends and job.submitted <= self._peers_until
 
 
 class Reservation:

@@ -5,13 +5,13 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from hcrt.schedule.backfill import Reservation
+from hcrt.schedule.backfill import Head, Reservation
 from hcrt.schedule.commands import Command, Grant, Placement, Run
 from hcrt.schedule.ledger import Job
 from hcrt.schedule.mover import Mover
 from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.queue import Kind, Queue
-from hcrt.schedule.records import Noted, Record
+from hcrt.schedule.records import Launched, Noted, Record
 from hcrt.schedule.space import Space
 
 BACKFILL_DEPTH = 256  # Kinds of job that are considered behind the head.
@@ -21,6 +21,7 @@ PATIENCE = 2.0  # Seconds that a job which could start split will wait for a sub
 class Claim(NamedTuple):
     """A job that has left the queue, and starts once moves have cleared its nodes."""
 
+    grant_id: int
     kind: Kind
     placement: Placement
     moves: list[int]
@@ -34,19 +35,19 @@ class Dispatcher:
         space: Space,
         queue: Queue,
         mover: Mover,
-        backfill: bool,
+        launched: Launched,
         record: Callable[[Record], None],
     ) -> None:
         self._jobs = jobs
         self._space = space
         self._queue = queue
         self._mover = mover
-        self._backfill = backfill
+        self._backfill = launched.queue == "backfill"
+        self._launched_at = launched.time
         self._record = record
         self._ids = count(1)
-        self._head = 0
         self._let_down: set[int] = set()  # Jobs that waited for a move in vain, and will not again.
-        self.elders: NodeSet = 0
+        self.head = Head(0.0, 0, 0.0, space, 0)  # The job that was last blocked there.
         self.claims: dict[int, Claim] = {}
         self.granted: dict[int, Grant] = {}  # By job.
         self.commands: list[Command] = []
@@ -75,42 +76,43 @@ class Dispatcher:
                 self._record(Noted(now, job, ""))
                 returning.append(self._jobs[job])
             else:
-                self._grant(now, claim.kind, [job], claim.placement)
+                self._grant(now, claim.grant_id, claim.kind, [job], claim.placement)
+                self.head.recount_elders(space)
         return returning
 
     def _pass_head(self, now: float) -> None:
         space, line = self._space, self._queue.line
-        head = line[-1][2]
-        if head.ids[0] != self._head:
-            self._head, self.elders = head.ids[0], space.unlimited
+        first = line[-1][2]
+        if self.head.job != first.ids[0]:
+            queued_at = max(self._jobs[first.ids[0]].submitted, self._launched_at)
+            self.head = Head(now, first.ids[0], queued_at, space, next(self._ids))
         reservation = blocked_anyway = None
         free_count, place = space.free.bit_count(), 2
         while free_count and place <= min(len(line), BACKFILL_DEPTH):
             kind = line[-place][2]
-            started = False
-            if kind.shape.size <= free_count:
-                if blocked_anyway is None:
-                    blocked_anyway = not space.fits(head.shape, space.usable & ~self.elders)
-                if blocked_anyway and kind.priority == head.priority:
-                    started = self._start(now, kind, space.free)
-                    reservation = None if started else reservation
-                else:
-                    reservation = reservation or Reservation(space, head.shape)
-                    started = self._pass(now, kind, reservation)
-            if started:
-                free_count = space.free.bit_count()
+            place += 1
+            if kind.shape.size > free_count:
+                continue
+            job, equal = self._jobs[kind.ids[0]], kind.priority == first.priority
+            if blocked_anyway is None:
+                blocked_anyway = not space.fits(first.shape, space.usable & ~self.head.elders)
+            if equal and blocked_anyway:
+                started = self._start(now, kind, space.free)
             else:
-                place += 1
+                reservation = reservation or Reservation(space, first.shape)
+                gamble = equal and reservation.starts == inf and self.head.yields_to(now, job)
+                started = self._start(now, kind, space.free) if gamble else self._pass(now, kind, reservation)
+            if started:  # Another kind has taken this one's place in the line.
+                free_count, place, reservation = space.free.bit_count(), place - 1, None
 
     def _pass(self, now: float, kind: Kind, reservation: Reservation) -> bool:
         """Start a kind's first job if that cannot delay the head."""
         free, evict = self._space.free, not reservation.nodes
         if reservation.ends_in_time(now, self._jobs[kind.ids[0]].options.timeout):
             return self._start(now, kind, free, evict, alone=True)
-        if reservation.leaves_room(kind.shape) and self._start(now, kind, free & ~reservation.nodes, evict):
-            reservation.spare -= kind.shape.size
-            return True
-        return False
+        return reservation.leaves_room(kind.shape) and self._start(
+            now, kind, free & ~reservation.nodes, evict
+        )
 
     def _start(self, now: float, kind: Kind, free: NodeSet, evict: bool = True, alone: bool = False) -> bool:
         """Give a kind's first jobs a free subcube; or else one that moves can clear; or else several."""
@@ -127,7 +129,8 @@ class Dispatcher:
                 return False
         if kind.reuses_crews and space.warm and not shape.on and not space.is_bound(shape):
             placement = space.warmer(placement, free)
-        self._grant(now, kind, self._queue.take(kind, 1) if alone else self._batch(kind), placement)
+        batch = self._queue.take(kind, 1) if alone else self._batch(kind)
+        self._grant(now, next(self._ids), kind, batch, placement)
         return True
 
     def _batch(self, kind: Kind) -> list[int]:
@@ -138,8 +141,8 @@ class Dispatcher:
         places = self._space.usable.bit_count() // kind.shape.size
         return self._queue.take(kind, min(kind.batch, -(-len(kind.ids) // places)), before)
 
-    def _grant(self, now: float, kind: Kind, batch: list[int], placement: Placement) -> None:
-        grant = Grant(next(self._ids), batch, kind.shape, placement, inf, kind.key)
+    def _grant(self, now: float, grant_id: int, kind: Kind, batch: list[int], placement: Placement) -> None:
+        grant = Grant(grant_id, batch, kind.shape, placement, inf, kind.key)
         jobs, granted, longest = self._jobs, self.granted, 0.0
         for job in batch:
             granted[job] = grant
@@ -160,13 +163,15 @@ class Dispatcher:
                 return False
             limit = job.options.timeout
             patience = PATIENCE if limit is None else min(limit / 10, max(PATIENCE, limit / 100))
-        if not (room := self._mover.make_room(now, shape.size, free, patience)):
+        if not (room := self._mover.make_room(now, shape, free, patience)):
             return False
         moves = self._mover.start(now, room.places, f"making room for job {job.id}")
         self.commands += moves
         self._queue.take(kind, 1)
         deadline = now + 2 * room.seconds + 1 if patience < inf else inf
-        self.claims[job.id] = Claim(kind, room.placement, [move.id for move in moves], deadline)
+        self.claims[job.id] = Claim(
+            next(self._ids), kind, room.placement, [move.id for move in moves], deadline
+        )
         self._promise()
         leaving = ", ".join(str(transfer.job) for move in moves for transfer in move.transfers)
         place = space.network.describe(room.placement.nodes)

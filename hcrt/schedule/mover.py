@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hcrt.errors import Refused
 from hcrt.schedule.allocators import Allocator
-from hcrt.schedule.commands import Grant, Move, Placement, Transfer
+from hcrt.schedule.commands import Grant, Move, Placement, Shape, Transfer
 from hcrt.schedule.nodeset import NodeSet, lowest, node_set, union
 from hcrt.schedule.planner import Plan, Task, compaction, least_movement
 from hcrt.schedule.records import Moved, Moving, Record, Stayed
@@ -58,20 +58,22 @@ class Mover:
         """Estimate the seconds until a job has left: its ranks must first agree on a step and reach it."""
         return 2 * mobility.step_seconds + self.pause(mobility)
 
-    def make_room(self, now: float, size: int, free: NodeSet, patience: float) -> Room | None:
+    def make_room(self, now: float, shape: Shape, free: NodeSet, patience: float) -> Room | None:
         """Find moves that free a whole grant within `patience` seconds, and that pay."""
-        delays = {}
+        allocator, delays = self._space.allocator, {}
+        if free.bit_count() < sum(1 << dimension for dimension in allocator.dimensions(shape.size)):
+            return None
         for mobility in self.mobile.values():
             delay = self.delay(mobility)
             # A job that is about to end frees its nodes as soon, and for nothing.
             if delay <= patience and now + 2 * delay < mobility.ends and self._rested(now, mobility.grant):
                 delays[mobility.grant] = delay
         grants, tasks = self._tasks(list(delays))
-        if not tasks or not (plan := self.planner(self._space.allocator, free, tasks, size)):
+        if not tasks or not (plan := self.planner(allocator, free, tasks, shape.size)):
             return None
         places = self._places(grants, tasks, plan.targets)
         seconds = max((delays[grant] for grant, _ in places), default=0.0)
-        return Room(self._space.placement(plan.granted, size), places, seconds)
+        return Room(self._space.placement(plan.granted, shape), places, seconds)
 
     def compact(self, now: float) -> list[Move]:
         grants, tasks = self._tasks([mobility.grant for mobility in self.mobile.values()])

@@ -52,8 +52,7 @@ class Scheduler:
         self._queue = Queue(ledger.jobs, batching, self._health.obstacle)
         self._dependencies = Dependencies(ledger.jobs)
         self.mover = Mover(space, self.record)
-        backfill = launched.queue == "backfill"
-        self._dispatcher = Dispatcher(ledger.jobs, space, self._queue, self.mover, backfill, self.record)
+        self._dispatcher = Dispatcher(ledger.jobs, space, self._queue, self.mover, launched, self.record)
         self._granted = self._dispatcher.granted
         self._changed = True
         self.warm = space.warm  # The driver keeps in it the `nodes` of grants that have a warm crew.
@@ -236,7 +235,7 @@ class Scheduler:
                 self._enqueue(now, self._jobs[job])
         self._space.release(grant)
         self._queue.size_batches(grant)
-        self._dispatcher.elders &= self._space.unlimited
+        self._dispatcher.head.elders &= self._space.unlimited
         self._changed = True
 
     def node_down(self, now: float, node: int, reason: str, for_good: bool = True) -> Grant | None:
@@ -275,7 +274,7 @@ class Scheduler:
     def moved(self, now: float, move_id: int, reports: Reports) -> None:
         if move_id in self.mover.moves:
             self.mover.moved(now, move_id, reports)
-            self._dispatcher.elders &= self._space.unlimited
+            self._dispatcher.head.recount_elders(self._space)
             self._changed = True
 
     def move_failed(self, now: float, move_id: int, reason: str) -> None:

@@ -47,7 +47,7 @@ class Space:
 
         # A small cube goes through the same few states again and again.
         self.place = lru_cache(2048)(self._place)
-        self._warm_placement = lru_cache(4096)(lambda nodes: self.placement(network.pieces(nodes)))
+        self._warm_placement = lru_cache(4096)(self._placement_on)
 
     def set_usable(self, usable: NodeSet) -> None:
         self.usable = usable
@@ -104,7 +104,7 @@ class Space:
         return self.present if nodes & ~machine else machine
 
     def may_split(self, shape: Shape) -> bool:
-        return shape.split and self.allocator.splits
+        return shape.split and self.allocator.splits(shape.size)
 
     def is_bound(self, shape: Shape) -> bool:
         """Does it matter to this shape which machines its nodes are on?"""
@@ -131,18 +131,21 @@ class Space:
         size, one_machine = len(cold.nodes), self.machine_around(cold.held) != self.present
         for nodes in islice(self.warm, WARM_CREWS_SEARCHED):
             if len(nodes) == size and free >> nodes[0] & 1:
-                warm: Placement = self._warm_placement(nodes)
+                warm = self._warm_placement(nodes)
                 if warm.held & ~free or len(warm.pieces) > len(cold.pieces):
                     continue
                 if not one_machine or self.machine_around(warm.held) != self.present:
                     return warm
         return cold
 
-    def placement(self, pieces: Sequence[Subcube], size: int | None = None) -> Placement:
+    def placement(self, pieces: Sequence[Subcube], shape: Shape) -> Placement:
         """Rank order depends on the set of nodes alone, so that a warm crew is found again."""
-        nodes = sorted(node for piece in pieces for node in piece.nodes)
-        nodes.sort(key=self._machine_of.__getitem__)
-        return Placement(tuple(nodes[:size]), tuple(pieces), union(pieces))
+        nodes = [node for piece in pieces for node in piece.nodes]
+        if len(pieces) > 1:
+            nodes = self.network.rank_order(nodes)
+        if shape.threads > 1:
+            nodes.sort(key=self._machine_of.__getitem__)
+        return Placement(tuple(nodes[: shape.size]), tuple(pieces), union(pieces))
 
     def obstacle(self, shape: Shape, nodes: NodeSet) -> str:
         """Say why a job would not fit on these nodes even if nothing else ran; "" if it would."""
@@ -188,6 +191,9 @@ class Space:
             self.unpromised &= ~nodes
         self.free = self.unpromised & ~self.busy
 
+    def _placement_on(self, nodes: tuple[int, ...]) -> Placement:
+        return Placement(nodes, tuple(self.network.pieces(nodes)), node_set(nodes))
+
     def _region(self, on: str) -> NodeSet:
         return subcube_set(self.network.parse_subcube(on))
 
@@ -213,11 +219,11 @@ class Space:
             if (not shape.gpus or gpus[at] >= shape.ranks * shape.gpus) and (
                 pieces := take(free & machine, size)
             ):
-                return self.placement(pieces, size)
+                return self.placement(pieces, shape)
         if len(self.machines) == 1:
             return None
         pieces = self._spread(shape, free, gpus, split) if self.is_bound(shape) else take(free, size)
-        return self.placement(pieces, size) if pieces else None
+        return self.placement(pieces, shape) if pieces else None
 
     def _spread(self, shape: Shape, free: NodeSet, gpus: GpuCounts, split: bool) -> list[Subcube] | None:
         """Place whole ranks machine by machine."""

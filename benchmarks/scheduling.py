@@ -1,0 +1,123 @@
+"""The scheduler on job logs, and its own speed. Run `python benchmarks/scheduling.py [TRACE...]`.
+
+The logs are those of the Parallel Workloads Archive (Dror Feitelson): NASA-iPSC-1993-3.1-cln, provided by
+Bill Nitzberg, and KTH-SP2-1996, provided by Lars Malinowsky. Every job is submitted at once, on 128 nodes.
+Times are processor time.
+"""
+
+import random
+import statistics
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+from hcrt.schedule.checks import QUEUES
+from hcrt.schedule.ledger import Ledger
+from hcrt.schedule.planner import full_compaction, least_movement
+from hcrt.schedule.records import Call, Command, Launched, Options, Site
+from hcrt.schedule.scheduler import Scheduler
+from hcrt.schedule.simulator import Scenario, simulate
+from hcrt.store.trace import read_trace
+from hcrt.topology.network import parse_network
+
+# Allocator, movable share, and whether room is made by full compaction. Flat comes first: it is the bound.
+CASES = [
+    ("flat", 0, False),
+    ("buddy", 0, False),
+    ("gray", 0, False),
+    ("gray", 1, False),
+    ("complete", 0, False),
+    *(("auto", share, False) for share in (0, 0.25, 0.5, 0.75, 1)),
+    ("auto", 1, True),
+]
+
+
+def replay(path):
+    log, network = read_trace(path).jobs, parse_network("hypercube", 128)
+    for queue in QUEUES:
+        print(f"\n{path.name}, {queue}, 1 s a move")
+        print("allocator          movable  utilisation  of flat  whole share  modules moved  seconds")
+        bound = None
+        for allocator, share, compacts in CASES:
+            planner = full_compaction if compacts else least_movement
+            started = time.process_time()
+            outcome = simulate(log, network, Scenario(allocator, queue, share, 0, 1.0, planner))
+            bound = bound or outcome.utilisation
+            print(
+                f"{allocator + ', compacting' * compacts:19}{share:7.2f}{outcome.utilisation:13.3f}"
+                f"{outcome.utilisation / bound:9.1%}{outcome.whole_share:13.3f}{outcome.modules_moved:15,}"
+                f"{time.process_time() - started:9.1f}",
+                flush=True,
+            )
+
+
+def launch(size):
+    sites = [Site(node, "machine") for node in parse_network("hypercube", size).nodes]
+    return Scheduler(Ledger(), Launched(0.0, "hypercube", "auto", "backfill", sites))
+
+
+def finish(scheduler, grant):
+    for job in list(grant.jobs):
+        scheduler.began(0.0, grant.id, job)
+        scheduler.finished(0.0, grant.id, job, "done")
+    scheduler.release(0.0, grant.id)
+    scheduler.take_records()
+
+
+def placement(label, draw_size):
+    """Keep a 12-cube full with jobs that end in random order, and time each placement."""
+    scheduler, draws, grants, times = launch(4096), random.Random(0), [], []
+    while len(times) < 3000:
+        size = draw_size(draws)
+        while sum(len(grant.nodes) for grant in grants) + size > 4096:
+            finish(scheduler, grants.pop(draws.randrange(len(grants))))
+        scheduler.submit(0.0, Command(("true",)), Options(ranks=size))
+        started = time.process_time()
+        (run,) = scheduler.plan(0.0)
+        times.append((time.process_time() - started) * 1e3)
+        grants.append(run.grant)
+    median, high = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+    print(f"{label:32}{median:8.3f}{statistics.mean(times):8.3f}{high:17.3f}")
+
+
+def throughput(size, jobs, sizes):
+    """Return the jobs a second of a queue of calls that take no time, from submission to release."""
+    scheduler, draws = launch(size), random.Random(0)
+    options = [Options(ranks=draws.choice(sizes)) for _ in range(jobs)]
+    task, started = Call("nothing"), time.process_time()
+    for each in options:
+        scheduler.submit(0.0, task, each)
+    runs = deque(scheduler.plan(0.0))
+    while runs:
+        finish(scheduler, runs.popleft().grant)
+        runs += scheduler.plan(0.0)
+    assert scheduler.ledger.counts == {"done": jobs}
+    return jobs / (time.process_time() - started)
+
+
+def round_trip(jobs=50_000):
+    scheduler, task, options, started = launch(8), Call("nothing"), Options(), time.process_time()
+    for _ in range(jobs):
+        scheduler.submit(0.0, task, options)
+        finish(scheduler, scheduler.plan(0.0)[0].grant)
+        scheduler.plan(0.0)
+    return (time.process_time() - started) / jobs
+
+
+def main():
+    for path in sys.argv[1:]:
+        replay(Path(path))
+    print("\nplacement in a 12-cube, ms        median    mean  99th percentile")
+    placement("powers of two to 64", lambda draws: 1 << draws.randrange(7))
+    placement("powers of two to 2,048", lambda draws: 1 << draws.randrange(12))
+    placement("any size to 256", lambda draws: draws.randint(1, 256))
+    print("\njobs a second    queued     1 rank  1, 2, 4 and 8")
+    for size, jobs in ((8, 1000), (8, 200_000), (1024, 200_000), (16384, 200_000)):
+        single, mixed = (throughput(size, jobs, sizes) for sizes in ([1], [1, 2, 4, 8]))
+        print(f"{size:6,} nodes{jobs:11,}{single:11,.0f}{mixed:15,.0f}")
+    print(f"\none job at a time on 8 nodes: {round_trip() * 1e6:.1f} microseconds")
+
+
+if __name__ == "__main__":
+    main()
