@@ -49,6 +49,7 @@ class _Pipe:
         self.drained: list[Callback] = []
         self.sending: deque[MPI.Request] = deque()  # Each keeps its buffer alive.
         self.inbox: deque[tuple[int, bytes]] = deque()  # What waits behind the piece being received.
+        self.announced = False  # From a piece's announcement until its last byte.
         self.receiving: MPI.Request | None = None
         self.long: bytearray | memoryview = bytearray()
         self.long_channel = 0
@@ -200,10 +201,10 @@ class Links:
                     break
         if self._busy:
             handled += self._advance_all() or (not handled and self._persist())
+        if self._to_ring:
+            self._ring()
         if handled:
             self._active = time.monotonic()
-            if self._to_ring:
-                self._ring()
             return 0
         if self._busy or self._spans_machines:
             return min((time.monotonic() - self._active) / 8, _LONGEST_NAP)
@@ -220,10 +221,10 @@ class Links:
             self._tell_if_drained(pipe)
         if tag & _CHANNEL == _CREDITS_ONLY:
             return
-        if pipe.receiving is None:
-            self._take(pipe, tag, data)
-        else:
+        if pipe.announced:
             pipe.inbox.append((tag, data))
+        else:
+            self._take(pipe, tag, data)
 
     def _take(self, pipe: _Pipe, tag: int, data: bytes) -> None:
         channel = tag & _CHANNEL
@@ -235,11 +236,19 @@ class Links:
         if not pipe.filled:
             pipe.long_channel = channel
             pipe.long = self._placers[channel](pipe.rank, int.from_bytes(data))
-        piece = memoryview(pipe.long)[pipe.filled : pipe.filled + _PIECE]
-        pipe.receiving = self._bulk.Irecv(piece, pipe.rank)
+        pipe.announced = True
         self._busy.add(pipe)
-        if not pipe.receiving.Get_status():  # The sender has to push the bytes.
-            self._to_ring.add(pipe)
+
+    def _receive_piece(self, pipe: _Pipe) -> None:
+        # With cross-memory attach, reading from a sender that has died is an error. After a probe it comes
+        # from this call; with a receive posted ahead, from whichever call happens to make progress.
+        if message := self._bulk.Improbe(pipe.rank):
+            try:
+                pipe.receiving = message.Irecv(memoryview(pipe.long)[pipe.filled : pipe.filled + _PIECE])
+                if not pipe.receiving.Get_status():  # The sender has to push the bytes.
+                    self._to_ring.add(pipe)
+            except MPI.Exception:
+                self.forget(pipe.rank)
 
     def _repay(self, pipe: _Pipe) -> None:
         if pipe.owed >= _CREDITS // 2 and pipe.alive:
@@ -261,15 +270,17 @@ class Links:
         while pipe.sending and pipe.sending[0].Test():
             pipe.sending.popleft()
             moved = True
+        if pipe.alive and pipe.announced and pipe.receiving is None:
+            self._receive_piece(pipe)
         if pipe.alive and pipe.receiving is not None and pipe.receiving.Test():
             moved = True
             self._finish_piece(pipe)
-        if not pipe.sending and pipe.receiving is None:
+        if not pipe.sending and not pipe.announced:
             self._busy.discard(pipe)
         return moved
 
     def _finish_piece(self, pipe: _Pipe) -> None:
-        pipe.receiving = None
+        pipe.announced, pipe.receiving = False, None
         pipe.heard = time.monotonic()
         pipe.owed += 1
         pipe.filled += _PIECE
@@ -277,5 +288,5 @@ class Links:
             data, pipe.long, pipe.filled = pipe.long, bytearray(), 0
             self._handlers[pipe.long_channel](pipe.rank, data)
         self._repay(pipe)
-        while pipe.inbox and pipe.receiving is None:
+        while pipe.inbox and not pipe.announced:
             self._take(pipe, *pipe.inbox.popleft())
