@@ -12,7 +12,7 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.requests import Message
 
-_CHANNEL = 0
+CONTROL_CHANNEL = 0
 
 
 class _Handle(Message):
@@ -46,7 +46,7 @@ class Courier:
         self._lent: defaultdict[int, deque[Blob]] = defaultdict(deque)
         self._enclosed: dict[int, list[Blob]] = {}
         self._filling: dict[int, Blob | None] = {}
-        links.listen(_CHANNEL, self._receive, self._place)
+        links.listen(CONTROL_CHANNEL, self._receive, self._place)
 
     def send(self, rank: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
         for blob in blobs:
@@ -55,8 +55,8 @@ class Courier:
                 self.send(rank, _Handle(os.getpid(), blob.fd, blob.size))
             else:
                 self.send(rank, _Bytes())
-                self._links.send(rank, _CHANNEL, blob.view)
-        self._links.send(rank, _CHANNEL, encode(message))
+                self._links.send(rank, CONTROL_CHANNEL, blob.view)
+        self._links.send(rank, CONTROL_CHANNEL, encode(message))
 
     def forget(self, rank: int) -> None:
         self._links.forget(rank)

@@ -10,12 +10,14 @@ import fcntl
 import mmap
 import os
 import threading
+import time
 from functools import cached_property
 from typing import Self
 
 # Below this size it is cheaper to copy bytes through sockets.
 LARGE = 1 << 20
 
+POOL_SECONDS = 10.0
 _POOL_BYTES = 192 << 20
 _POOL_FILES = 8
 
@@ -40,12 +42,22 @@ class Blob:
         with _pool_lock:
             file = next((file for file in _pool if file.is_free_for(size)), None) or _File(size)
             blob = cls.open(os.getpid(), file.fd, size)
+            file.used = time.monotonic()
             blob.view = memoryview(file.memory)[:size]
-            if file not in _pool and size <= _POOL_BYTES:
+            if file not in _pool and LARGE <= size <= _POOL_BYTES:
                 _pool.append(file)
                 while len(_pool) > _POOL_FILES or sum(len(kept.memory) for kept in _pool) > _POOL_BYTES:
                     del _pool[0]
             return blob
+
+    @classmethod
+    def of(cls, data: "bytes | memoryview | Self") -> Self:
+        """Return these bytes as a blob, which they may be already."""
+        if isinstance(data, Blob):
+            return data
+        blob = cls.allocate(len(data))
+        blob.view[:] = data
+        return blob
 
     @cached_property
     def view(self) -> memoryview:
@@ -62,6 +74,7 @@ class Blob:
 
 class _File:
     def __init__(self, size: int) -> None:
+        self.used = 0.0
         self.fd = os.memfd_create("hcrt")
         self._owner = Blob(self.fd, size)  # Closes the descriptor with this object.
         os.posix_fallocate(self.fd, 0, max(size, 1))  # Fails cleanly where a page fault would be SIGBUS.
@@ -82,7 +95,8 @@ _pool: list[_File] = []
 _pool_lock = threading.Lock()
 
 
-def empty_pool() -> None:
-    """Give the memory that is kept for reuse back to the system."""
+def trim_pool() -> bool:
+    """Give back the memory that has not been used for a while, and return whether any is still kept."""
     with _pool_lock:
-        _pool.clear()
+        _pool[:] = [file for file in _pool if time.monotonic() - file.used < POOL_SECONDS]
+        return bool(_pool)

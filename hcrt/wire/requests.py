@@ -1,4 +1,8 @@
-"""What a client asks of the host, and what the host answers. Each request gets one reply, or `Refusal`."""
+"""What a client asks of the host, and what the host answers.
+
+A request's ticket is its number on its connection, from 1. All but `Seen` and `Stop` get a `Reply` or a
+`Refusal`.
+"""
 
 from typing import Any
 
@@ -17,6 +21,7 @@ class Settings(Struct, frozen=True):
     queue: str = "backfill"
     preload: tuple[str, ...] = ()
     mpiexec_args: tuple[str, ...] = ()
+    path: tuple[str, ...] = ()  # Where to find the `preload` modules.
     reopen_failed: bool = False
     temporary: bool = False  # The host deletes the run directory as it ends.
 
@@ -170,8 +175,14 @@ class News(Message):
     """What became of the jobs that a client follows."""
 
     started: list[int]
-    output: list[tuple[int, bytes]]  # Lines of a job's log.
+    printed: list[int]  # Jobs whose logs have grown, if the run directory is temporary.
     endings: list[Ending]
 
 
-Answer = Reply | Refusal | News
+class Farewell(Message):
+    """Why the launch is ending."""
+
+    reason: str
+
+
+Answer = Reply | Refusal | News | Farewell

@@ -1,0 +1,128 @@
+"""Finds a function that has captured the client's own MPI rank or size.
+
+A function that is sent by value takes its globals along. So after `rank = comm.rank` at the top of the
+client's script, `rank` would be 0 on every rank of the job, and the answer silently wrong.
+"""
+
+import ast
+import functools
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+from hcrt.errors import Refused
+
+_PROPERTIES = frozenset({"rank", "size"})
+_METHODS = frozenset({"Get_rank", "Get_size"})
+_USUAL_NAMES = frozenset({"rank", "myrank", "my_rank", "RANK"})  # For when there is no source to read.
+_DEFAULT = "a default argument"
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+
+
+def refuse_captured_rank(function: FunctionType, captured: Mapping[str, Any]) -> None:
+    """`captured` holds the globals and the variables of enclosing functions that the function uses."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None:
+        return
+    code, scope = function.__code__, function.__globals__
+    cells = scope.get("_ih")  # What has been typed into IPython.
+    sources = tuple(cells) if isinstance(cells, list) else (_source(code.co_filename, scope),)
+    if any(sources):
+        communicators = frozenset(name for name, value in list(scope.items()) if isinstance(value, mpi.Comm))
+        own = _source(code.co_filename, scope)
+        suspects = _tainted(sources, own, code.co_firstlineno, communicators)
+    else:
+        suspects = frozenset(name for name in _USUAL_NAMES if type(captured.get(name)) is int)
+    for name in sorted(suspects & (captured.keys() | {_DEFAULT})):
+        if name == _DEFAULT or not isinstance(captured[name], mpi.Comm | FunctionType):
+            what = name if name == _DEFAULT else f"`{name}`"
+            raise Refused(
+                f"{function.__qualname__} uses {what}, which was worked out "
+                "from this process's own MPI rank or size and would be the same on every rank of the job: "
+                "ask MPI.COMM_WORLD inside the function instead"
+            )
+
+
+def _source(filename: str, scope: dict[str, Any]) -> str:
+    if filename == "<string>" and "-c" in sys.orig_argv[:-1]:
+        return sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    return "".join(linecache.getlines(filename, scope))
+
+
+@functools.lru_cache(maxsize=256)
+def _tainted(sources: tuple[str, ...], own: str, line: int, communicators: frozenset[str]) -> frozenset[str]:
+    """Return the names, visible to the function that starts at this line, that come from a rank or size."""
+    analysis = _Analysis(communicators)
+    for source in sources:
+        analysis.follow(_parse(source))
+    for node in ast.walk(_parse(own)):  # Outer functions come first.
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            first = min([node.lineno, *(mark.lineno for mark in getattr(node, "decorator_list", ()))])
+            if first < line <= (node.end_lineno or 0):
+                analysis.enter(node)
+            elif first == line and any(map(analysis.is_tainted, node.args.defaults)):
+                analysis.tainted.add(_DEFAULT)
+    return frozenset(analysis.tainted)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(source: str) -> ast.AST:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):  # A cell that never ran.
+        return ast.Module([], [])
+
+
+class _Analysis:
+    def __init__(self, communicators: frozenset[str]) -> None:
+        self.tainted: set[str] = set()
+        self._communicators = {"COMM_WORLD", *communicators}
+
+    def enter(self, function: ast.FunctionDef | ast.Lambda) -> None:
+        self.tainted -= {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+        self.follow(function)
+
+    def follow(self, scope: ast.AST, conditional: bool = False) -> None:
+        for node in ast.iter_child_nodes(scope):
+            if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr) and node.value:
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    self._assign(target, node.value, conditional or isinstance(node, ast.AugAssign))
+            if not isinstance(node, _SCOPES):
+                self.follow(node, conditional or isinstance(node, ast.If | ast.Try))
+
+    def is_tainted(self, value: ast.AST) -> bool:
+        for node in _walk(value):
+            if isinstance(node, ast.Name) and node.id in self.tainted:
+                return True
+            if isinstance(node, ast.Attribute) and (
+                node.attr in _METHODS or (node.attr in _PROPERTIES and self._is_communicator(node.value))
+            ):
+                return True
+        return False
+
+    def _assign(self, target: ast.expr, value: ast.expr, may_keep: bool) -> None:
+        if isinstance(target, ast.Tuple | ast.List):
+            paired = isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(target.elts)
+            for index, part in enumerate(target.elts):
+                self._assign(part, value.elts[index] if paired else value, may_keep)  # type: ignore[attr-defined]
+        elif isinstance(target, ast.Name):
+            if self._is_communicator(value):
+                self._communicators.add(target.id)
+            elif self.is_tainted(value):
+                self.tainted.add(target.id)
+            elif not may_keep:
+                self.tainted.discard(target.id)
+
+    def _is_communicator(self, value: ast.expr) -> bool:
+        name = value.attr if isinstance(value, ast.Attribute) else getattr(value, "id", None)
+        return name in self._communicators
+
+
+def _walk(node: ast.AST) -> Iterator[ast.AST]:
+    """Like ast.walk, but a lambda's body is not worked out until it is called."""
+    if not isinstance(node, ast.Lambda):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _walk(child)

@@ -1,0 +1,151 @@
+"""Pickles a call as it is submitted, and notes which jobs and shares it refers to."""
+
+import dis
+import functools
+import operator
+import pickle
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from hcrt.client.captures import refuse_captured_rank
+from hcrt.client.job import Job, Shared
+from hcrt.errors import Refused
+from hcrt.wire import calls
+from hcrt.wire.blob import LARGE, Blob
+from hcrt.wire.pickles import PLAIN, Pickler
+
+_MOST_REMEMBERED = 256
+_LONGEST_CONSTANT = 1 << 16
+
+
+class CallPickler(Pickler):
+    def __init__(self, owner: object, parallel: bool) -> None:
+        super().__init__()
+        self.jobs: list[Job[Any]] = []  # Those without a result yet.
+        self.shares: list[Shared] = []
+        self._owner = owner
+        self._parallel = parallel
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, Future):
+            if item.done() and not item.cancelled() and not item.exception():
+                return calls.identity, (item.result(),)
+            if not (isinstance(item, Job) and item.client is self._owner):
+                raise Refused("an argument is an unfinished future of another executor: pass its result()")
+            self.jobs.append(item)
+            return calls.result_of, (item.id,)
+        if isinstance(item, Shared):
+            if item.client is not self._owner:
+                raise Refused("an argument was shared with another cube: share it with this one")
+            self.shares.append(item)
+            return calls.shared, (item.id,)
+        if self._parallel and type(item) is FunctionType and not _is_importable(item):
+            refuse_captured_rank(item, _captured(item))
+        return super().reducer_override(item)
+
+
+# Pickling a function by value costs more than running a short job, so the pickle of one that refers only
+# to things that cannot change is kept, with those things.
+_remembered: dict[tuple[CodeType, bool], tuple[list[Any], bytes]] = {}
+
+
+def pickle_call(
+    owner: object, parallel: bool, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[bytes | Blob, CallPickler | None]:
+    """Return the call's payload, and the pickler if one was needed."""
+    constant = _constant_pickle(function, parallel) if type(function) is FunctionType else None
+    call = constant or function, args, kwargs
+    is_plain = (
+        (constant or (type(function) is BuiltinFunctionType and _is_constant(function)))
+        and not kwargs
+        and PLAIN.issuperset(map(type, args))
+    )
+    if is_plain and len(data := pickle.dumps(call, 5)) < LARGE:
+        return data, None
+    pickler = CallPickler(owner, parallel)
+    return pickler.payload(call), pickler
+
+
+def _constant_pickle(function: FunctionType, parallel: bool) -> bytes | None:
+    parts: list[Any] = []
+    if not _gather(function, parts, 4):
+        return None
+    key = function.__code__, parallel
+    known, pickled = _remembered.get(key, ((), b""))
+    if len(known) != len(parts) or not all(map(operator.is_, known, parts)):
+        pickled = bytes(CallPickler(None, parallel).parts(function)[0])
+        if len(pickled) > _LONGEST_CONSTANT:
+            return None
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = parts, pickled
+    return pickled
+
+
+def _gather(function: FunctionType, parts: list[Any], depth: int) -> bool:
+    """List all that a function's pickle depends on, and return whether none of it can change."""
+    if _is_importable(function):
+        parts.append(function)
+        return True
+    if function.__dict__ or function.__kwdefaults__ or _names(function.__code__)[1]:
+        return False
+    parts += function.__code__, function.__qualname__
+    for value in (*_captured(function).values(), *(function.__defaults__ or ())):
+        if type(value) is FunctionType:
+            if not (depth and _gather(value, parts, depth - 1)):
+                return False
+        elif _is_constant(value):
+            parts.append(value)
+        else:
+            return False
+    return True
+
+
+def _is_constant(value: object) -> bool:
+    kind = type(value)
+    if kind is BuiltinFunctionType:
+        return isinstance(value.__self__, ModuleType)  # type: ignore[attr-defined]
+    return kind in PLAIN or kind is ModuleType or kind.__name__ == "Intracomm" or _is_importable(value)
+
+
+def _is_importable(item: Any) -> bool:
+    """Whether a class or a function is pickled by its name."""
+    if not isinstance(item, type | FunctionType) or item.__module__ == "__main__":
+        return False
+    found = getattr(sys.modules.get(item.__module__), item.__qualname__, None)
+    return found is item and not cloudpickle.list_registry_pickle_by_value()
+
+
+def _captured(function: FunctionType) -> dict[str, Any]:
+    scope, code = function.__globals__, function.__code__
+    captured = {name: scope[name] for name in _names(code)[0] if name in scope}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            captured[name] = cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    return captured
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: CodeType) -> tuple[tuple[str, ...], bool]:
+    """Return the globals that code reads, and whether it assigns any, or a variable of an outer function."""
+    names: dict[str, None] = {}
+    assigns = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            names[instruction.argval] = None
+        assigns |= instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
+            instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in code.co_freevars
+        )
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            inner_names, inner_assigns = _names(inner)
+            names |= dict.fromkeys(inner_names)
+            assigns |= inner_assigns
+    return tuple(names), assigns

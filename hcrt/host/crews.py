@@ -1,0 +1,216 @@
+"""The host's handles on crews: starting them, keeping them warm, and ending them."""
+
+import itertools
+import os
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from hcrt.schedule.ledger import Job
+from hcrt.schedule.records import Command, Context
+from hcrt.wire.blob import Blob
+from hcrt.wire.control import Dismiss, Failed, Fence, Fenced, Gone, Hire, ModuleMessage, Output
+from hcrt.wire.environment import THREAD_VARIABLES
+
+if TYPE_CHECKING:
+    from hcrt.host.host import Host
+
+WARM_CREWS_PER_NODE = 6
+
+# Jobs can share a crew if they agree in all that a process takes in as it starts.
+Key = tuple[tuple[int, ...], int, int, tuple[tuple[str, str], ...], tuple[tuple[str, ...], ...]]
+
+
+class Employer(Protocol):
+    def hear(self, crew: "Crew", rank: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None: ...
+
+
+class Crew:
+    def __init__(self, host: "Host", id: int, nodes: Sequence[int], key: Key | None) -> None:
+        self.id = id
+        self.nodes = nodes  # By rank.
+        self.key = key  # None if it serves only once.
+        self.employer: Employer | None = None
+        self.used = False
+        self.dismissed = False
+        self.present = {host.roster.ranks[node]: rank for rank, node in enumerate(nodes)}  # By launch rank.
+        self.shares: list[int] = []  # The large arguments of its batch.
+        self.fenced: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
+        self._send = host.courier.send
+
+    def order(self, order: ModuleMessage) -> None:
+        for receiver in self.present:
+            self._send(receiver, order)
+
+    def dismiss(self, number: int = signal.SIGTERM) -> None:
+        if not self.dismissed:
+            self.dismissed = True
+            self.order(Dismiss(self.id, number))
+
+
+class Crews:
+    def __init__(self, host: "Host") -> None:
+        self.all: dict[int, Crew] = {}
+        self._host = host
+        self._ids = itertools.count(1)
+        self._warm: dict[Key, Crew] = {}
+        self._warm_on: defaultdict[int, dict[Key, Crew]] = defaultdict(dict)  # By node, oldest first.
+        self._warm_grants: Counter[tuple[int, ...]] = Counter()
+
+    def engage(
+        self, job: Job, nodes: tuple[int, ...], gpus: tuple[tuple[str, ...], ...], resumes: bool
+    ) -> Crew:
+        """Return a crew for a job on these nodes: a warm one if there is one, and otherwise a new one."""
+        options = job.options
+        key = None
+        if not (options.fresh or options.stdin or isinstance(job.task, Command)):
+            key = nodes, options.threads, job.context, options.env, gpus
+            if crew := self._warm.get(key):
+                self._unshelve(crew)
+                return crew
+        return self._hire(job, nodes, gpus, resumes, key)
+
+    def lay_off(self, crew: Crew, keep: bool) -> None:
+        """Keep an idle crew warm, or let it go."""
+        self.leave(crew)
+        if not (keep and crew.key) or crew.key in self._warm:
+            crew.dismiss(0)
+            return
+        crew.used = True
+        self._warm[crew.key] = crew
+        self._warm_grants[crew.key[0]] += 1
+        self._host.scheduler.warm.add(crew.key[0])
+        for node in crew.nodes:
+            self._warm_on[node][crew.key] = crew
+        for node in crew.nodes:
+            if len(self._warm_on[node]) > WARM_CREWS_PER_NODE:
+                self._retire(next(iter(self._warm_on[node].values())))
+
+    def leave(self, crew: Crew) -> None:
+        crew.employer = None
+        while crew.shares:
+            self._host.shares.drop(crew.shares.pop())
+
+    def retire_warm(self) -> None:
+        for crew in list(self._warm.values()):
+            self._retire(crew)
+
+    def hear(self, sender: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        crew = self.all.get(tidings.crew)
+        if crew is None or (rank := crew.present.get(sender)) is None:
+            return  # From a node that was given up for a while.
+        match tidings:
+            case Output() if tidings.job:
+                self._host.recorder.log(tidings.job, tidings.lines)
+            case Fence():
+                crew.fenced[rank] = tidings.values
+                if len(crew.fenced) == len(crew.nodes):
+                    values = {key: value for put in crew.fenced.values() for key, value in put.items()}
+                    crew.order(Fenced(crew.id, values))
+                    crew.fenced.clear()
+            case Gone():
+                del crew.present[sender]
+                if not crew.present:
+                    del self.all[crew.id]
+        if crew.employer:
+            crew.employer.hear(crew, rank, tidings, blobs)
+        elif isinstance(tidings, Failed | Gone):
+            self._retire(crew)
+
+    def lose(self, node: int) -> None:
+        """End every crew that has a worker on a node which will not answer."""
+        sender = self._host.roster.ranks[node]
+        for crew in [crew for crew in self.all.values() if sender in crew.present]:
+            if crew.employer:
+                crew.dismiss()
+            self.hear(sender, Gone(crew.id, True), ())
+            self._host.courier.send(sender, Dismiss(crew.id, signal.SIGKILL))  # For when it wakes.
+
+    def _retire(self, crew: Crew) -> None:
+        if crew.key and self._warm.get(crew.key) is crew:
+            self._unshelve(crew)
+        crew.dismiss(0)
+
+    def _unshelve(self, crew: Crew) -> None:
+        assert crew.key
+        del self._warm[crew.key]
+        for node in crew.nodes:
+            del self._warm_on[node][crew.key]
+        nodes = crew.key[0]
+        self._warm_grants[nodes] -= 1
+        if not self._warm_grants[nodes]:
+            del self._warm_grants[nodes]
+            self._host.scheduler.warm.discard(nodes)
+
+    def _hire(
+        self,
+        job: Job,
+        granted: tuple[int, ...],
+        gpus: tuple[tuple[str, ...], ...],
+        resumes: bool,
+        key: Key | None,
+    ) -> Crew:
+        host, options = self._host, job.options
+        roster, context = host.roster, host.context_of(job)
+        nodes = granted[:: options.threads]
+        names = [roster.member(node).machine for node in nodes]
+        argv = job.task.argv if isinstance(job.task, Command) else ()
+        env = {
+            "HCRT_JOB": str(job.id),
+            "HCRT_SIZE": str(len(nodes)),
+            "HCRT_NODES": ",".join(map(roster.network.name, nodes)),
+            "HCRT_ATTEMPT": str(attempt_of(job)),
+            "HCRT_RESUMED": str(int(resumes)),
+        }
+        if options.launcher:  # It starts all the ranks, so it gets all that they were granted.
+            fill = {"{ranks}": str(len(nodes)), "{machines}": ",".join(names)}
+            argv = (*(_fill(word, fill) for word in options.launcher), *argv)
+            gpus = (
+                tuple(gpu for own, name in zip(gpus, names, strict=False) if name == names[0] for gpu in own),
+            )
+            nodes, names = nodes[:1], names[:1]
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        machines = [numbers[name] for name in names]
+        crew = Crew(host, next(self._ids), nodes, key if len(numbers) == 1 else None)
+        self.all[crew.id] = crew
+        world = "" if options.launcher else f"hcrt_{os.urandom(8).hex()}"
+        cwd, cores = folder_of(job, context), len(granted) // len(nodes)
+        for receiver, rank in crew.present.items():
+            own = [roster.member(node) for node in granted[rank * cores : (rank + 1) * cores]]
+            cpus = {cpu for member in own if member.machine == names[rank] for cpu in member.cpus}
+            settings = dict.fromkeys(THREAD_VARIABLES, str(options.threads)) if options.threads > 1 else {}
+            settings |= options.env
+            if options.gpus:
+                settings["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank])
+            hire = Hire(
+                crew.id,
+                rank,
+                machines,
+                world,
+                argv,
+                job.id if argv else 0,
+                cwd,
+                context.path,
+                options.stdin if rank == 0 else None,
+                context.env,
+                settings | env | {"HCRT_RANK": str(rank)},
+                sorted(cpus) if cores > 1 else [],
+                crew.key is not None,
+            )
+            host.courier.send(receiver, hire)
+        return crew
+
+
+def attempt_of(job: Job) -> int:
+    return job.attempts + (job.state == "queued")
+
+
+def folder_of(job: Job, context: Context) -> str:
+    return os.path.join(context.cwd, job.options.cwd) if job.options.cwd else context.cwd
+
+
+def _fill(word: str, values: dict[str, str]) -> str:
+    for placeholder, value in values.items():
+        word = word.replace(placeholder, value)
+    return word

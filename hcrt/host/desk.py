@@ -1,0 +1,164 @@
+"""Does what clients ask, and tells them what becomes of their jobs."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from hcrt.errors import Refused
+from hcrt.host.calls import PendingCall
+from hcrt.host.sessions import Door, Session
+from hcrt.host.steering import Steering
+from hcrt.schedule.records import Call, Context, Ended
+from hcrt.schedule.tasks import check_task
+from hcrt.wire.blob import Blob
+from hcrt.wire.channel import encode
+from hcrt.wire.requests import Cancel, Check, Request, Seen, Share, Stop, Submit, Surroundings, Unshare, Wait
+
+if TYPE_CHECKING:
+    from hcrt.host.host import Host
+
+
+class Desk:
+    def __init__(self, host: "Host") -> None:
+        self.door = Door(host.loop, host.recorder.rundir, self._serve, self._on_leave)
+        self.steering = Steering(host)
+        self._host = host
+        self._followers: dict[int, Session] = {}
+        self._contexts: dict[bytes, int] = {}
+        self._waits: defaultdict[int, list[Callable[[int], None]]] = defaultdict(list)
+        self._waits_for_all: list[tuple[Session, int]] = []
+        self._cancels: list[Callable[[], bool]] = []
+
+    def announce_start(self, job: int) -> None:
+        if session := self._followers.get(job):
+            session.news.started.append(job)
+
+    def announce_output(self, job: int) -> None:
+        if session := self._followers.get(job):
+            session.news.printed.append(job)
+
+    def announce_end(self, record: Ended) -> None:
+        values = self._host.calls.close(record.id)
+        if session := self._followers.pop(record.id, None):
+            session.tell_ending(record, values)
+        if self._waits:
+            for wait in self._waits.pop(record.id, ()):
+                wait(record.id)
+
+    def before_planning(self) -> None:
+        if self._cancels:
+            self._cancels = [attempt for attempt in self._cancels if not attempt()]
+
+    def flush(self) -> None:
+        if self._waits_for_all and not self._host.ledger.unfinished:
+            while self._waits_for_all:
+                session, ticket = self._waits_for_all.pop()
+                session.reply(ticket)
+        self.door.flush()
+
+    def _serve(self, session: Session, ticket: int, request: Request, blobs: Sequence[Blob]) -> None:
+        host = self._host
+        try:
+            match request:
+                case Submit():
+                    session.reply(ticket, self._submit(session, request, blobs))
+                case Seen():
+                    session.has_seen(request.endings)
+                case Check():
+                    host.scheduler.check(request.options)
+                    session.reply(ticket)
+                case Cancel():
+                    self._cancel(session, ticket, request)
+                case Wait(jobs=None):
+                    self._waits_for_all.append((session, ticket))
+                case Wait(jobs=list(jobs)):
+                    self._wait(session, ticket, jobs)
+                case Share():
+                    session.shares.add(share := host.shares.spread(blobs[0], host.roster.network.nodes))
+                    session.reply(ticket, share)
+                case Unshare():
+                    session.shares.remove(request.share)
+                    host.shares.drop(request.share)
+                    session.reply(ticket)
+                case Stop():
+                    host.stop(request.reason)
+                case _:
+                    self.steering.serve(session, ticket, request)
+        except Refused as error:
+            session.refuse(ticket, str(error))
+
+    def _submit(self, session: Session, request: Submit, blobs: Sequence[Blob]) -> int:
+        host, now = self._host, time.time()
+        if request.surroundings:
+            session.context = self._context(request.surroundings)
+        for new in request.jobs:
+            # A follower has checked already. If a node has died since, only the job concerned should fail.
+            if not request.follow:
+                check_task(new.task, new.options)
+                host.scheduler.check(new.options)
+        first = len(host.ledger.jobs) + 1
+        for new in request.jobs:
+            job = host.scheduler.submit(now, new.task, new.options, session.context)
+            if request.follow:
+                self._followers[job] = session
+            if isinstance(new.task, Call):
+                pickle = blobs[new.call] if isinstance(new.call, int) else new.call
+                call = host.calls.pending[job] = PendingCall(pickle, new.shares)
+                for need in new.needs:
+                    host.calls.await_input(call, need, session.unseen.get(need))
+        return first
+
+    def _context(self, around: Surroundings) -> int:
+        key = encode(around)
+        if key not in self._contexts:
+            self._contexts[key] = number = max(self._host.ledger.contexts, default=0) + 1
+            self._host.scheduler.record(Context(time.time(), number, around.cwd, around.path, around.env))
+        return self._contexts[key]
+
+    def _cancel(self, session: Session, ticket: int, request: Cancel) -> None:
+        scheduler, jobs = self._host.scheduler, self._host.ledger.jobs
+        undecided = self._known(request.jobs)
+        ended: list[int] = []
+
+        def attempt() -> bool:
+            """A job in a batch is soon either started or given back, and only then is it known which."""
+            now = time.time()
+            # Last first, so that a job which waits for another is cancelled itself rather than skipped.
+            ended.extend(job for job in reversed(undecided) if scheduler.cancel(now, job, request.running))
+            undecided[:] = [job for job in undecided if jobs[job].state == "queued"]
+            if not undecided:
+                session.reply(ticket, sorted(ended))
+            return not undecided
+
+        self._cancels.append(attempt)
+
+    def _wait(self, session: Session, ticket: int, jobs: list[int]) -> None:
+        left = {job for job in self._known(jobs) if self._host.ledger.jobs[job].ended is None}
+
+        def on_end(job: int) -> None:
+            left.discard(job)
+            if not left:
+                session.reply(ticket)
+
+        for job in left:
+            self._waits[job].append(on_end)
+        if not left:
+            session.reply(ticket)
+
+    def _known(self, jobs: list[int]) -> list[int]:
+        for job in jobs:
+            if job not in self._host.ledger.jobs:
+                raise Refused(f"there is no job {job}; `hcrt jobs` lists them")
+        return sorted(set(jobs))
+
+    def _on_leave(self, session: Session) -> None:
+        """Nobody else can get the results of a client's calls. Its commands run on."""
+        host, now = self._host, time.time()
+        for job in [job for job, follower in self._followers.items() if follower is session]:
+            del self._followers[job]
+            if job in host.calls.pending:
+                host.scheduler.cancel(now, job, running=True)
+        for share in session.shares:
+            host.shares.drop(share)
+        self._waits_for_all = [wait for wait in self._waits_for_all if wait[0] is not session]

@@ -1,0 +1,202 @@
+"""The host's loop. Events go to the scheduler, its records to the journal, and its commands to the nodes."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from hcrt.fabric.courier import CONTROL_CHANNEL, Courier
+from hcrt.fabric.links import Links
+from hcrt.host.calls import Calls
+from hcrt.host.crews import Crews
+from hcrt.host.desk import Desk
+from hcrt.host.moves import Migration
+from hcrt.host.network import NetworkLog
+from hcrt.host.recorder import Recorder
+from hcrt.host.run import Run
+from hcrt.host.shares import Shares
+from hcrt.host.watch import Watch
+from hcrt.schedule import commands
+from hcrt.schedule.ledger import Job
+from hcrt.schedule.records import Call, Context, Ended, Launched, Requeued, Site
+from hcrt.schedule.scheduler import Scheduler
+from hcrt.wire.blob import Blob
+from hcrt.wire.channel import encode
+from hcrt.wire.control import Beat, FaultView, ModuleMessage, NodeNews, Probed, Quit, Tidings, Want
+from hcrt.wire.loop import Callback, Loop, Timer
+from hcrt.wire.requests import Message, Settings
+from hcrt.wire.roster import Roster
+
+# Batch systems commonly allow 30 s between SIGTERM and SIGKILL.
+_CHECKPOINT_PATIENCE, _CREW_PATIENCE = 20.0, 5.0
+_NO_RESUMING = ("done", "cancelled")
+
+
+class Host:
+    def __init__(
+        self, loop: Loop, links: Links, roster: Roster, settings: Settings, recorder: Recorder
+    ) -> None:
+        self.loop = loop
+        self.links = links
+        self.roster = roster
+        self.recorder = recorder
+        self.stopping = ""  # Why, once it is.
+        self.runs: dict[int, Run] = {}
+        self.courier = Courier(links, roster.nearby, Tidings, self._hear)
+        self.ledger = recorder.journal.replay()
+        members = {node: roster.member(node) for node in roster.ranks}
+        sites = [Site(node, member.machine, member.pid, member.gpus) for node, member in members.items()]
+        now, network = time.time(), roster.network
+        launched = Launched(now, network.spec, settings.allocator, settings.queue, sites, settings.preload)
+        self.scheduler = Scheduler(self.ledger, launched)
+        if settings.reopen_failed:
+            self.scheduler.reopen_failed(now)
+        self.calls = Calls(self)
+        self.crews = Crews(self)
+        self.shares = Shares(self)
+        self.watch = Watch(self)
+        self.desk = Desk(self)
+        self._network_log = NetworkLog(self)
+        self._temporary = settings.temporary
+        self._own_context = Context(now, 0, os.getcwd())
+        self._replan: Timer | None = None
+        self._replan_at: float | None = None
+        self._record()
+        loop.settle = self._settle
+
+    def run(self) -> None:
+        """Serve until told to stop, and then stop in good order."""
+        farewell = "the host has failed"
+        try:
+            self.loop.run(until=lambda: self.stopping)
+            self._wind_down()
+            farewell = f"the launch has stopped: {self.stopping}"
+        except OSError as error:
+            farewell = cannot_go_on(error)
+            raise
+        finally:
+            self.desk.door.close(farewell)
+            self.watch.kill_silent()
+
+    def _wind_down(self) -> None:
+        for run in list(self.runs.values()):
+            if run.migration:
+                run.migration.abort("the launch is stopping")
+            # A call cannot be resumed, so its state is not worth the wait.
+            if run.checkpointer and run.job and not isinstance(run.job.task, Call) and not self._temporary:
+                run.checkpointer.save(go_on=False)
+        for run in self.runs.values():
+            if not run.is_saving:
+                run.halt("the launch is stopping")
+        self._run_until(lambda: not any(run.is_saving for run in self.runs.values()), _CHECKPOINT_PATIENCE)
+        for run in self.runs.values():
+            run.halt("the launch is stopping")
+        self.crews.retire_warm()
+        self._run_until(lambda: not self.crews.all and not self.runs, _CREW_PATIENCE)
+        self._network_log.flush()
+        self.scheduler.stop(time.time(), self.stopping)
+        self._settle()
+
+    def stop(self, reason: str) -> None:
+        self.stopping = self.stopping or reason
+
+    def order(self, node: int, order: Message, blobs: Sequence[Blob] = ()) -> None:
+        self.courier.send(self.roster.ranks[node], order, blobs)
+
+    def context_of(self, job: Job) -> Context:
+        return self.ledger.contexts.get(job.context, self._own_context)
+
+    def node_down(self, node: int, reason: str, for_good: bool) -> None:
+        for run in self.runs.values():
+            if run.migration and run.migration.involves(node):
+                run.migration.abort(f"node {self.roster.network.name(node)} went down")
+        grant = self.scheduler.node_down(time.time(), node, reason, for_good)
+        if grant and grant.id in self.runs:
+            self.runs[grant.id].halt("it lost a node")
+        self.crews.lose(node)
+        self.desk.steering.lose(node)
+        self._network_log.lose(node)
+        self._spread(NodeNews(node, False, for_good))
+
+    def node_up(self, node: int) -> None:
+        self.scheduler.node_up(time.time(), node)
+        self._spread(NodeNews(node, True, False))
+
+    def _spread(self, news: NodeNews) -> None:
+        for node in self.roster.ranks.keys() - {news.node}:
+            self.order(node, news)
+
+    def _hear(self, rank: int, tidings: Message, blobs: Sequence[Blob]) -> None:
+        if rank in self.watch.silent:
+            self.watch.heard_again(rank)
+        match tidings:
+            case ModuleMessage():
+                self.crews.hear(rank, tidings, blobs)
+            case Beat() | FaultView():
+                self._network_log.hear(self.roster.nodes[rank], tidings)
+            case Want():
+                self.shares.resend(tidings.share, self.roster.nodes[rank])
+            case Probed():
+                self.desk.steering.probed(self.roster.nodes[rank], tidings)
+
+    def _settle(self) -> None:
+        self.desk.before_planning()
+        while not self.stopping and (planned := self.scheduler.plan(time.time())):
+            for command in planned:
+                match command:
+                    case commands.Run():
+                        self.runs[command.grant.id] = Run(self, command.grant)
+                    case commands.Halt() if command.grant.id in self.runs:
+                        self.runs[command.grant.id].halt("the job was cancelled")
+                    case commands.Move():
+                        Migration(self, command)
+        if self.scheduler.next_plan_at != self._replan_at:
+            self._wake_for_plan(self.scheduler.next_plan_at)
+        self._record()
+        self.desk.flush()
+
+    def _wake_for_plan(self, at: float | None) -> None:
+        if self._replan:
+            self._replan.cancel()
+        self._replan_at = at
+        self._replan = None if at is None else self.loop.after(at - time.time(), self._on_plan_due)
+
+    def _on_plan_due(self) -> None:
+        self._replan_at = None  # If the wall clock lags the timer's, `_settle` sets it again.
+
+    def _record(self) -> None:
+        """Write the round's records, and only then let anyone know of them."""
+        recorder = self.recorder
+        while recorder.printed:
+            job = recorder.printed.pop()
+            if self._temporary:
+                self.desk.announce_output(job)
+        if records := self.scheduler.take_records():
+            recorder.write(records)
+            for record in records:
+                if type(record) is Ended:
+                    self.desk.announce_end(record)
+                    if self.ledger.jobs[record.id].checkpoint is not None and record.state in _NO_RESUMING:
+                        recorder.discard_checkpoints(record.id)
+                elif type(record) is Requeued:
+                    recorder.remark(record.id, f"queued again: {record.reason or 'by hcrt resume --failed'}")
+
+    def _run_until(self, condition: Callback, patience: float) -> None:
+        expired: list[bool] = []
+        timer = self.loop.after(patience, lambda: expired.append(True))
+        self.loop.run(until=lambda: expired or condition())
+        timer.cancel()
+
+
+def dismiss_nodes(loop: Loop, links: Links, roster: Roster) -> None:
+    """Send every node home, whether or not all has gone well. Nothing that they still say matters."""
+    links.listen(CONTROL_CHANNEL, lambda *_: None)
+    for rank in roster.nodes:
+        links.send(rank, CONTROL_CHANNEL, encode(Quit()))
+    deadline = time.monotonic() + _CREW_PATIENCE
+    while (loop.poller() == 0 or not links.flushed) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def cannot_go_on(error: OSError) -> str:
+    where = f" ({error.filename})" if error.filename else ""
+    return f"the host cannot go on: {error.strerror}{where}; mend that, and then `hcrt resume`"

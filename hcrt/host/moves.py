@@ -1,0 +1,125 @@
+"""Carries out a move: all of its jobs go on at their targets, or all go on where they were.
+
+1. A crew starts at each target and waits, while the jobs keep running.
+2. The jobs pause, and each module's state crosses the fabric to its successor.
+3. The successors enter the jobs again, and hold at the same safe points.
+4. Only then are the old crews ended, and the new ones let go.
+"""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from hcrt.host.crews import Crew
+from hcrt.host.pause import Pause
+from hcrt.host.run import Run
+from hcrt.schedule.commands import Move
+from hcrt.schedule.mover import Reports
+from hcrt.wire.blob import Blob
+from hcrt.wire.control import NEVER, Failed, Gone, HoldAt, ModuleMessage, Report, Restored, Waiting, unspool
+
+if TYPE_CHECKING:
+    from hcrt.host.host import Host
+
+_PATIENCE = 60.0  # For a crew to start, and again for it to get back to its loop.
+_SLOWEST_RATE = 10e6  # Bytes a second that a state is allowed for being opened.
+
+
+class Migration:
+    def __init__(self, host: "Host", move: Move, on_end: Callable[[str], object] = lambda why: None) -> None:
+        """`on_end` is told why the jobs stayed, or nothing if they moved."""
+        self._host = host
+        self._move = move
+        self._on_end = on_end
+        self._over = False
+        self._successors: dict[Run, Crew] = {}
+        self._pauses: list[Pause] = []
+        self._paused_at = 0.0
+        self._timer = host.loop.after(_PATIENCE, lambda: self.abort("the new crew did not start in time"))
+        runs = [host.runs.get(transfer.grant.id) for transfer in move.transfers]
+        for run, transfer in zip(runs, move.transfers, strict=True):
+            if not (run and run.job and run.job.id == transfer.job and run.can_pause):
+                self.abort("the job has left its loop")
+                return
+            crew, _ = run.engage([run.job], transfer.target, resumes=True)
+            run.migration = crew.employer = self
+            self._successors[run] = crew
+        self._to_start = self._to_restore = sum(len(crew.nodes) for crew in self._successors.values())
+
+    def hear(self, crew: Crew, rank: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        match tidings:
+            case Waiting():
+                self._to_start -= 1
+                if not self._to_start:
+                    self._pause()
+            case Restored():
+                self._to_restore -= 1
+                self._commit_if_ready()
+            case Report() if tidings.outcomes or tidings.idle:
+                errors = (outcome.error for outcome in unspool(tidings.outcomes))
+                self.abort(f"entered again, rank {rank} {next(errors, '') or 'did not get back to its loop'}")
+            case Failed():
+                self.abort(f"entered again, rank {rank} {tidings.cause}")
+            case Gone():
+                self.abort(f"entered again, rank {rank} did not get back to its loop")
+
+    def involves(self, node: int) -> bool:
+        return any(node in transfer.source + transfer.target for transfer in self._move.transfers)
+
+    def abort(self, why: str) -> None:
+        if self._over:
+            return
+        self._finish(go_on=True)
+        for crew in self._successors.values():
+            crew.dismiss(signal.SIGKILL)
+            self._host.crews.leave(crew)
+        self._host.scheduler.move_failed(time.time(), self._move.id, why)
+        self._on_end(why)
+
+    def _pause(self) -> None:
+        self._timer.cancel()
+        self._paused_at = time.monotonic()
+        for run in self._successors:
+            if run.pause:
+                run.pause.abort("it is being moved")
+            self._pauses.append(Pause(run, self._save_if_held, self._await_restoring, self.abort))
+
+    def _save_if_held(self) -> None:
+        if all(pause.held for pause in self._pauses):
+            for pause, successor in zip(self._pauses, self._successors.values(), strict=True):
+                pause.save(successor)
+
+    def _await_restoring(self) -> None:
+        size = max(saved.size for pause in self._pauses for saved, _ in pause.saves.values())
+        prelude = max(run.pace.prelude_seconds for run in self._successors if run.pace)
+        patience = _PATIENCE + 3 * prelude + size / _SLOWEST_RATE
+        self._timer.cancel()
+        self._timer = self._host.loop.after(
+            patience, lambda: self.abort(f"entered again, it did not reach its loop in {patience:.0f} s")
+        )
+        self._commit_if_ready()
+
+    def _commit_if_ready(self) -> None:
+        crews = list(self._successors.values())
+        if self._to_restore or sum(len(p.saves) for p in self._pauses) < sum(len(c.nodes) for c in crews):
+            return
+        self._finish(go_on=False)
+        seconds = time.monotonic() - self._paused_at
+        reports: Reports = {}
+        for (run, crew), pause in zip(self._successors.items(), self._pauses, strict=True):
+            assert run.job
+            crew.order(HoldAt(crew.id, 0, NEVER))
+            run.hand_over(crew)
+            saves = [pause.saves[rank][0] for rank in range(len(crew.nodes))]
+            reports[run.job.id] = tuple(s.path for s in saves), sum(s.size for s in saves), seconds
+        self._host.scheduler.moved(time.time(), self._move.id, reports)
+        self._on_end("")
+
+    def _finish(self, go_on: bool) -> None:
+        self._over = True
+        self._timer.cancel()
+        for run in self._successors:
+            run.migration = None
+        for pause in self._pauses:
+            pause.end(go_on)

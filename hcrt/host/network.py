@@ -1,0 +1,48 @@
+"""Puts what the nodes say of the fabric in the journal, without flooding it."""
+
+import time
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING
+
+from hcrt.schedule.records import Faulted, Traffic
+from hcrt.topology.faults import link
+from hcrt.wire.control import Beat, FaultView
+
+if TYPE_CHECKING:
+    from hcrt.host.host import Host
+
+_TRAFFIC_PERIOD = 5.0
+
+
+class NetworkLog:
+    def __init__(self, host: "Host") -> None:
+        self._host = host
+        self._traffic: defaultdict[int, Counter[int]] = defaultdict(Counter)
+        self._broken: dict[int, set[tuple[int, int]]] = {}  # By the node at one end.
+
+    def hear(self, node: int, tidings: Beat | FaultView) -> None:
+        if isinstance(tidings, FaultView):
+            # Only the word of a link's own ends counts: a node that is cut off knows nothing of the others.
+            lost = set(tidings.nodes).intersection(self._host.roster.network.neighbours(node))
+            self._broken[node] = {ends for ends in tidings.links if node in ends} | {
+                link(node, n) for n in lost
+            }
+            self._record_faults()
+        elif tidings.sent:
+            if not self._traffic:
+                self._host.loop.after(_TRAFFIC_PERIOD, self.flush)
+            self._traffic[node].update(tidings.sent)
+
+    def lose(self, node: int) -> None:
+        self._broken.pop(node, None)
+        self._record_faults()
+
+    def flush(self) -> None:
+        while self._traffic:
+            node, sent = self._traffic.popitem()
+            self._host.scheduler.record(Traffic(time.time(), node, dict(sent)))
+
+    def _record_faults(self) -> None:
+        links = set[tuple[int, int]]().union(*self._broken.values())
+        if links != self._host.ledger.faults:
+            self._host.scheduler.record(Faulted(time.time(), tuple(sorted(links))))

@@ -1,0 +1,132 @@
+"""The host's socket, and its end of each client's connection."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hcrt.host.calls import Pickle
+from hcrt.schedule.records import Ended
+from hcrt.store.rundir import RunDirectory
+from hcrt.wire.blob import Blob
+from hcrt.wire.channel import LoopChannel
+from hcrt.wire.loop import Loop
+from hcrt.wire.requests import Ending, Farewell, News, Payload, Refusal, Reply, Request
+
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+
+
+class Session:
+    def __init__(self, door: "Door", sock: socket.socket) -> None:
+        self.context = 0
+        self.shares: set[int] = set()
+        # Results stay until the client has them, because it may meanwhile submit a job that needs one.
+        self.unseen: dict[int, Pickle] = {}
+        self._door = door
+        self._channel = LoopChannel(door.loop, sock, Request, self._on_request, self._on_close)
+        self._tickets = 0
+        self._replies: list[Reply | Refusal] = []
+        self._news, self._blobs = News([], [], []), list[Blob]()
+        self._told: deque[int] = deque()
+        self._seen = 0
+
+    def reply(self, ticket: int, value: Any = None) -> None:
+        self._replies.append(Reply(ticket, value))
+        self._door.owed.add(self)
+
+    def refuse(self, ticket: int, message: str) -> None:
+        self._replies.append(Refusal(ticket, message))
+        self._door.owed.add(self)
+
+    @property
+    def news(self) -> News:
+        self._door.owed.add(self)
+        return self._news
+
+    def tell_ending(self, record: Ended, values: list[Pickle]) -> None:
+        payloads = [value if isinstance(value, bytes) else self._enclose(value) for value in values]
+        self.news.endings.append(Ending(record.id, record.state, payloads, record.reason, record.exit_code))
+        self._told.append(record.id)
+        if values and record.state == "done":
+            self.unseen[record.id] = values[0]
+
+    def has_seen(self, endings: int) -> None:
+        while self._seen < endings and self._told:
+            self._seen += 1
+            self.unseen.pop(self._told.popleft(), None)
+
+    def flush(self) -> None:
+        for reply in self._replies:  # First, because they hold the ids that the news is about.
+            self._channel.send(reply)
+        self._replies.clear()
+        news = self._news
+        if news.endings or news.started or news.printed:
+            self._channel.send(news, self._blobs)
+            self._news, self._blobs = News([], [], []), []
+
+    def close(self, reason: str) -> None:
+        self._channel.send(Farewell(reason))
+        self._channel.close()
+
+    def _enclose(self, blob: Blob) -> Payload:
+        self._blobs.append(blob)
+        return len(self._blobs) - 1
+
+    def _on_request(self, request: Request, blobs: Sequence[Blob]) -> None:
+        self._tickets += 1
+        self._door.on_request(self, self._tickets, request, blobs)
+
+    def _on_close(self) -> None:
+        self._door.sessions.remove(self)
+        self._door.on_leave(self)
+
+
+class Door:
+    """Lets in the owner's processes and no others: jobs are code."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        rundir: RunDirectory,
+        on_request: Callable[[Session, int, Request, Sequence[Blob]], object],
+        on_leave: Callable[[Session], object],
+    ) -> None:
+        self.loop = loop
+        self.on_request = on_request
+        self.on_leave = on_leave
+        self.sessions: set[Session] = set()
+        self.owed: set[Session] = set()  # Those with something to be sent once the journal is written.
+        self._rundir = rundir
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._unlink()  # A killed host's.
+        with rundir.socket_address() as address:
+            self._socket.bind(address)
+        self._socket.listen(4096)
+        loop.watch(self._socket.fileno(), self._admit)
+
+    def flush(self) -> None:
+        while self.owed:
+            self.owed.pop().flush()
+
+    def close(self, reason: str) -> None:
+        self._unlink()
+        self.loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        for session in self.sessions:
+            session.close(reason)
+
+    def _admit(self) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            sock, _ = self._socket.accept()
+            peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
+                self.sessions.add(Session(self, sock))
+            else:
+                sock.close()
+
+    def _unlink(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self._rundir.socket_address() as address:
+            os.unlink(address)

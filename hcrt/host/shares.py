@@ -1,0 +1,34 @@
+"""Large payloads that nodes hold for their workers. Each goes to one node, and from there over the fabric."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hcrt.wire.blob import Blob
+from hcrt.wire.control import Drop, Hold
+
+if TYPE_CHECKING:
+    from hcrt.host.host import Host
+
+
+class Shares:
+    def __init__(self, host: "Host") -> None:
+        self._host = host
+        self._ids = itertools.count(1)
+        self._held: dict[int, tuple[Blob, tuple[int, ...]]] = {}
+
+    def spread(self, blob: Blob, nodes: Sequence[int]) -> int:
+        share, members = next(self._ids), tuple(nodes)
+        self._held[share] = blob, members
+        root = next((node for node in members if self._host.watch.is_up(node)), None)
+        for node in members:
+            self._host.order(node, Hold(share, members if node == root else ()), [blob] * (node == root))
+        return share
+
+    def resend(self, share: int, node: int) -> None:
+        if share in self._held:
+            self._host.order(node, Hold(share, ()), [self._held[share][0]])
+
+    def drop(self, share: int) -> None:
+        for node in self._held.pop(share)[1]:
+            self._host.order(node, Drop(share))

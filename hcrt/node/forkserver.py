@@ -1,0 +1,168 @@
+"""The parent of a node's workers. It has imported what they need, and has never initialised MPI.
+
+It outlives its node just long enough to end every worker and all that they started.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+import msgspec
+
+from hcrt.node.programs import Programs
+from hcrt.wire import system
+from hcrt.wire.channel import Channel
+from hcrt.wire.spawning import FENCE, SERVER_FD, Descriptors, Exited, Preload, Preloaded, Signal, Spawn
+from hcrt.worker import sources
+
+
+class _Memory(msgspec.Struct):
+    """What the server takes with it when it starts anew."""
+
+    preload: Preload | None = None
+    workers: dict[int, tuple[int, str]] = {}  # The crew and the MPI world of each pid.
+
+
+class Server:
+    def __init__(self, memory: _Memory) -> None:
+        self._memory = memory
+        self._workers = memory.workers
+        self._channel = Channel(socket.socket(fileno=SERVER_FD), Preload | Spawn | Signal)
+        self._programs = Programs()
+        self._warm = False
+        self._preload_error = ""
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, FENCE):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        system.adopt_orphans()
+        sources.watch()
+
+    def serve(self) -> Callable[[], None]:
+        """Return only in a new worker, with what it is to do."""
+        try:
+            self._reap()
+            while True:
+                ready = select.select([SERVER_FD, self._signals], [], [])[0]
+                if self._signals in ready:
+                    if FENCE in os.read(self._signals, 4096):
+                        self._kill_workers()
+                    self._reap()
+                if SERVER_FD in ready and (work := self._take_requests()):
+                    return work
+        except (EOFError, ConnectionError):
+            self._kill_workers()
+            for pid in list(self._workers):
+                os.waitpid(pid, 0)
+                self._clear_up_after(pid)
+            os._exit(0)
+
+    def _take_requests(self) -> Callable[[], None] | None:
+        if sources.changed():
+            self._start_anew()
+        while True:
+            request, blobs = self._channel.receive()
+            match request:
+                case Preload():
+                    self._memory.preload, self._warm = request, False
+                    self._warm_up()
+                    if request.modules:
+                        self._channel.send(Preloaded(self._preload_error))
+                case Signal(crew, number):
+                    for pid in (pid for pid, (its_crew, _) in self._workers.items() if its_crew == crew):
+                        self._signal(pid, number)
+                case Spawn():
+                    self._warm_up()
+                    program = self._programs.choose(request, forkable=not self._preload_error)
+                    if not (pid := os.fork()):
+                        self._channel.socket.detach()
+                        os.close(signal.set_wakeup_fd(-1))
+                        os.close(self._signals)
+                        return program.enter(Descriptors(*(blob.fd for blob in blobs)))
+                    with contextlib.suppress(OSError):  # The child does the same: whichever is first.
+                        os.setpgid(pid, pid)
+                    self._workers[pid] = request.hire.crew, request.hire.world
+            if not self._channel.buffered:
+                return None
+
+    def _warm_up(self) -> None:
+        if self._warm:
+            return
+        self._warm = True
+        gc.disable()
+        importlib.import_module("hcrt.worker.main")
+        system.mpi_library()
+        if self._memory.preload and self._memory.preload.modules:
+            self._preload_error = _preload(self._memory.preload)
+        gc.freeze()  # Or each worker's collections would copy every page that holds an object.
+        gc.enable()
+
+    def _start_anew(self) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, FENCE])
+        os.execv(sys.executable, [*sys.orig_argv[:4], msgspec.json.encode(self._memory).decode()])
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._workers:
+                    crew = self._clear_up_after(pid)
+                    self._channel.send(Exited(crew, os.waitstatus_to_exitcode(status)))
+
+    def _clear_up_after(self, pid: int) -> int:
+        crew, world = self._workers.pop(pid)
+        # A live worker adopts its own orphans, so any child here that is no worker was a dead one's.
+        while orphans := [child for child in system.children() if child not in self._workers]:
+            for orphan in orphans:
+                os.kill(orphan, signal.SIGKILL)
+            for orphan in orphans:
+                os.waitpid(orphan, 0)
+        system.unlink_world_memory(world)
+        return crew
+
+    def _kill_workers(self) -> None:
+        for pid in self._workers:
+            self._signal(pid, signal.SIGKILL)
+
+    @staticmethod
+    def _signal(pid: int, number: int) -> None:
+        (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, number)
+
+
+def _preload(request: Preload) -> str:
+    """Import the user's modules, and return what is wrong with them."""
+    path = sys.path[:]
+    sys.path[:0] = request.path
+    sys.modules["mpi4py.MPI"] = None  # type: ignore[assignment]  # Makes importing it fail.
+    try:
+        for name in request.modules:
+            importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ImportError) and error.name in ("mpi4py", "mpi4py.MPI"):
+            return (
+                f'cannot preload "{name}": it imports mpi4py.MPI, which would make every rank a job of its '
+                "own; leave it out, and preload the libraries that it uses"
+            )
+        return f'cannot preload "{name}": {type(error).__name__}: {error}'
+    finally:
+        del sys.modules["mpi4py.MPI"]
+        sys.path[:] = path
+    return ""
+
+
+def _main() -> None:
+    os.closerange(3, SERVER_FD)  # The launcher's, which workers must not keep open.
+    memory = msgspec.json.decode(sys.argv[1], type=_Memory) if sys.argv[1:] else _Memory()
+    # The worker runs from here, with nothing of the server on its stack, and exits as Python always does.
+    Server(memory).serve()()
+
+
+if __name__ == "__main__":
+    _main()

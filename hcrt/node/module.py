@@ -1,0 +1,225 @@
+"""One rank's part of a crew, as its node holds it: the worker process and all that joins the two."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from hcrt.node.output import OutputPipe
+from hcrt.node.pmi import PmiService
+from hcrt.node.safepoints import SafePoints
+from hcrt.wire import page as slots
+from hcrt.wire.blob import Blob
+from hcrt.wire.channel import LoopChannel
+from hcrt.wire.control import (
+    NEVER,
+    Batch,
+    Dismiss,
+    Failed,
+    Fenced,
+    Gone,
+    Hire,
+    HoldAt,
+    ModuleMessage,
+    Output,
+    Report,
+    Save,
+    Saved,
+    Tidings,
+)
+from hcrt.wire.environment import with_job_defaults
+from hcrt.wire.loop import Timer
+from hcrt.wire.spawning import Descriptors, Signal, Spawn
+
+if TYPE_CHECKING:
+    from hcrt.node.node import Node
+
+# A busy worker is looked at this long after it got its work, and then less and less often. The first look
+# takes back the part of a batch that has not started.
+_FIRST_LOOK, _LONGEST_LOOK = 0.02, 0.5
+_SIGNAL_GRACE, _EXIT_GRACE = 0.3, 3.0
+
+
+class Module:
+    def __init__(self, node: "Node", hire: Hire) -> None:
+        self.node = node
+        self.hire = hire
+        self.crew = hire.crew
+        page_fd = os.memfd_create("hcrt-page")
+        os.ftruncate(page_fd, slots.SIZE)
+        self.page = page = slots.map_page(page_fd)
+        page[slots.HOLD_AT] = NEVER
+        page[slots.JOB] = hire.job
+        channel, their_channel = socket.socketpair()
+        pmi, their_pmi = socket.socketpair()
+        self.channel = LoopChannel(node.loop, channel, Tidings, self._hear, lambda: None)
+        self._pmi = PmiService(node.loop, pmi, hire, self._hear)
+        self._safe_points = SafePoints(self)
+        self._stdout = OutputPipe(hire.rank, "o", page, self._send_output)
+        self._stderr = OutputPipe(hire.rank, "e", page, self._send_output)
+        self._open_pipes = [self._stdout, self._stderr]
+        self._spool, their_spool = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._tickets, self._ticket_office = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._tickets_out = False
+        self._seen_running = 0
+        self._failure: Failed | None = None
+        self._dismissed = False
+        self._look_timer: Timer | None = None
+        self._kill_timer: Timer | None = None
+        descriptors = Descriptors(
+            self._stdout.worker_end,
+            self._stderr.worker_end,
+            their_pmi.detach(),
+            their_channel.detach(),
+            page_fd,
+            their_spool,
+            *map(os.dup, (self._tickets, self._stdout.fd, self._stderr.fd)),
+        )
+        base_env = node.forks.environment if hire.base_env is None else hire.base_env
+        bare = replace(hire, base_env=None, env={})
+        node.forks.send(Spawn(bare, with_job_defaults(base_env | hire.env)), descriptors)
+        self.channel.send(bare)
+        self._watch_output()
+        if hire.argv:
+            self._look_again(_FIRST_LOOK)
+
+    def obey(self, order: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        match order:
+            case Batch() if order.shares:
+                self.node.shares.when_held(order.shares, lambda held: self._start(order, held))
+            case Batch():
+                self._start(order, ())
+            case Dismiss():
+                self._dismiss(order.signal)
+            case Fenced():
+                self._pmi.fenced(order.values)
+            case HoldAt():
+                self._safe_points.hold_at(order)
+            case Save():
+                self._safe_points.save(order)
+            case _:
+                self.channel.send(order, blobs)
+
+    def exited(self, code: int) -> None:
+        """Pass on the worker's last words, say how it ended, and free everything."""
+        while not self.channel.closed and self.channel.serve():
+            pass
+        self.channel.close()
+        self._pmi.close()
+        self._open_pipes.clear()
+        for pipe in (self._stdout, self._stderr):
+            self.node.loop.unwatch(pipe.fd)
+            pipe.close()
+        self._report(Report(self.crew))
+        if self._failure:
+            self._fail(self._failure)
+        elif code < 0:
+            name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+            self._fail(Failed(self.crew, 0, f"was killed by {name} ({signal.strsignal(-code)})", 128 - code))
+        elif code or not self.hire.argv:
+            self._fail(Failed(self.crew, 0, f"exited with code {code}", code))
+        self.node.tell(Gone(self.crew, self._pmi.finalised))
+        self._dismissed = True
+        self._safe_points.close()
+        for timer in filter(None, (self._look_timer, self._kill_timer)):
+            timer.cancel()
+        for fd in (self._spool, self._tickets, self._ticket_office):
+            os.close(fd)
+        self.page.release()
+
+    def _start(self, batch: Batch, shares: Sequence[Blob]) -> None:
+        if self._dismissed:
+            return
+        if batch.count > 1 and self.hire.rank == 0:
+            os.write(self._ticket_office, bytes(batch.count - 1))
+            self._tickets_out = True
+        self.channel.send(batch, shares)
+        self._look_again(_FIRST_LOOK)
+
+    def _hear(self, tidings: ModuleMessage, blobs: Sequence[Blob] = ()) -> None:
+        match tidings:
+            case Report():
+                if tidings.idle and self._look_timer:
+                    self._look_timer.cancel()
+                    self._take_back_tickets()
+                    self._seen_running = 0
+                self._report(tidings, blobs)
+            case Failed(crew=0):  # A script's own account, which its abort or exit will bear out.
+                self._failure = tidings
+            case Failed():
+                self._fail(self._failure or tidings)
+            case Saved():
+                self._safe_points.saved(tidings, blobs)
+            case _:
+                self.node.tell(tidings)
+
+    def _fail(self, failure: Failed) -> None:
+        self.node.tell(replace(failure, crew=self.crew, job=self.page[slots.JOB]))
+
+    def _report(self, report: Report, blobs: Sequence[Blob] = ()) -> None:
+        report.outcomes = _drain(self._spool) + report.outcomes
+        if report.outcomes:
+            self._stdout.flush_if_returned()
+            self._stderr.flush_if_returned()
+        if report.outcomes or report.idle or report.running or report.unstarted:
+            self.node.tell(report, blobs)
+
+    def _look_again(self, seconds: float) -> None:
+        self._look_timer = self.node.loop.after(seconds, lambda: self._look(seconds))
+
+    def _look(self, waited: float) -> None:
+        report = Report(self.crew)
+        job, since = self.page[slots.JOB], self.page[slots.SINCE]
+        if job:
+            report.unstarted = self._take_back_tickets()
+        if since and job != self._seen_running:
+            self._seen_running = report.running = job
+            report.elapsed = (time.monotonic_ns() - since) / 1e9
+        self._report(report)
+        self._safe_points.report_pace()
+        self._look_again(min(2 * waited, _LONGEST_LOOK) if job else _FIRST_LOOK)
+
+    def _take_back_tickets(self) -> int:
+        were_out, self._tickets_out = self._tickets_out, False
+        return len(_drain(self._tickets)) if were_out else 0
+
+    def _dismiss(self, number: int) -> None:
+        self._dismissed = True
+        self._take_back_tickets()
+        forks = self.node.forks
+        if number:
+            forks.send(Signal(self.crew, number))
+        elif not self.channel.closed:
+            self.channel.socket.shutdown(socket.SHUT_WR)
+        if self._kill_timer:
+            self._kill_timer.cancel()
+        grace = _SIGNAL_GRACE if number else _EXIT_GRACE
+        self._kill_timer = self.node.loop.after(grace, lambda: forks.send(Signal(self.crew, signal.SIGKILL)))
+
+    def _watch_output(self) -> None:
+        for pipe in self._open_pipes:
+            self.node.loop.watch(pipe.fd, lambda pipe=pipe: self._read_output(pipe))  # type: ignore[misc]
+
+    def _read_output(self, pipe: OutputPipe) -> None:
+        loop = self.node.loop
+        if not pipe.read():
+            self._open_pipes.remove(pipe)
+            loop.unwatch(pipe.fd)
+        if self.node.host_is_behind():  # The worker waits, rather than the node's memory growing.
+            for other in self._open_pipes:
+                loop.unwatch(other.fd)
+            self.node.when_host_catches_up(self._watch_output)
+
+    def _send_output(self, job: int, lines: bytes) -> None:
+        self.node.tell(Output(self.crew, job, lines))
+
+
+def _drain(fd: int) -> bytes:
+    try:
+        return os.read(fd, 65536)  # All that a pipe holds.
+    except BlockingIOError:
+        return b""

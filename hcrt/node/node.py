@@ -1,0 +1,122 @@
+"""A node's loop: it obeys the host, serves its workers, and relays for the fabric."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from hcrt.fabric.courier import Courier
+from hcrt.fabric.fabric import Delivery, Fabric
+from hcrt.fabric.links import Links
+from hcrt.node.forks import ForkServer
+from hcrt.node.module import Module
+from hcrt.node.probes import probe
+from hcrt.node.shares import Shares
+from hcrt.topology.faults import Faults
+from hcrt.wire.blob import Blob, trim_pool
+from hcrt.wire.control import (
+    Beat,
+    Drop,
+    FaultView,
+    Hire,
+    Hold,
+    Inject,
+    ModuleMessage,
+    NodeNews,
+    Order,
+    Probe,
+    Probed,
+    Quit,
+    Restore,
+)
+from hcrt.wire.loop import Callback, Loop
+from hcrt.wire.requests import Message
+from hcrt.wire.roster import HOST, Roster
+from hcrt.wire.spawning import Exited
+
+BEAT_PERIOD = 1.0
+_BACKLOG_LIMIT = 1 << 20
+
+_decode_header = msgspec.msgpack.Decoder(Hold | Restore | Probe).decode
+
+
+class Node:
+    def __init__(self, loop: Loop, links: Links, roster: Roster, forks: ForkServer) -> None:
+        self.loop = loop
+        self.forks = forks
+        self.network = roster.network
+        self.address = roster.nodes[roster.rank]
+        self.modules: dict[int, Module] = {}
+        self.shares = Shares(self)
+        self.fabric = Fabric(
+            loop, links, roster.network, self.address, roster.ranks, self._deliver, self._on_faults
+        )
+        self._links = links
+        self._courier = Courier(links, roster.nearby, Order, self._obey)
+        self._quitting = False
+        forks.attach(loop, self._on_exit)
+        if roster.nearby(HOST):
+            loop.watch(os.pidfd_open(roster.members[HOST].pid), self._quit)
+        self._beat()
+
+    def run(self) -> None:
+        self.loop.run(until=lambda: self._quitting)
+
+    def tell(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
+        self._courier.send(HOST, tidings, blobs)
+
+    def host_is_behind(self) -> bool:
+        return self._links.backlog(HOST) > _BACKLOG_LIMIT
+
+    def when_host_catches_up(self, callback: Callback) -> None:
+        self._links.on_drained(HOST, callback)
+
+    def _obey(self, _: int, order: Message, blobs: Sequence[Blob]) -> None:
+        match order:
+            case Hire():
+                self.modules[order.crew] = Module(self, order)
+            case ModuleMessage():
+                if module := self.modules.get(
+                    order.crew
+                ):  # It may have ended while the order was on its way.
+                    module.obey(order, blobs)
+            case Hold():
+                self.shares.hold(order, blobs)
+            case Drop():
+                self.shares.drop(order.share)
+            case NodeNews(node, up=True):
+                self.fabric.node_up(node)
+            case NodeNews(node, for_good=for_good):
+                self.fabric.node_down(node, for_good)
+            case Probe():
+                probe(self, order)
+            case Inject():
+                if order.ends:
+                    self.fabric.inject(order.ends, order.corrupt)
+                else:
+                    self.fabric.heal()
+                self.tell(Probed(order.serial))
+            case Quit():
+                self._quit()
+
+    def _deliver(self, delivery: Delivery) -> None:
+        match header := _decode_header(delivery.header):
+            case Hold():
+                self.shares.arrived(header.share, Blob.of(delivery.body))
+            case Restore():
+                self._obey(HOST, header, [Blob.of(delivery.body)])
+
+    def _on_exit(self, exited: Exited) -> None:
+        self.modules.pop(exited.crew).exited(exited.code)
+
+    def _on_faults(self, faults: Faults) -> None:
+        self.tell(FaultView(sorted(faults.nodes), sorted(faults.links)))
+
+    def _beat(self) -> None:
+        if not self._links.backlog(HOST):  # A host that is not reading needs no more of them.
+            self.tell(Beat(self.fabric.take_traffic()))
+        trim_pool()
+        self.loop.after(BEAT_PERIOD, self._beat)
+
+    def _quit(self) -> None:
+        self._quitting = True

@@ -1,0 +1,37 @@
+"""`hcrt ping`, at the node that sends it."""
+
+from typing import TYPE_CHECKING, Any
+
+from hcrt.errors import Refused, Unreachable
+from hcrt.fabric.fabric import Coverage, Receipt
+from hcrt.wire.channel import encode
+from hcrt.wire.control import Probe, Probed
+
+if TYPE_CHECKING:
+    from hcrt.node.node import Node
+
+
+def probe(node: "Node", order: Probe) -> None:
+    def answer(**findings: Any) -> None:
+        node.tell(Probed(order.serial, findings))
+
+    def sent(receipt: Receipt | Unreachable) -> None:
+        if isinstance(receipt, Unreachable):
+            answer(delivered=False, seconds=None, paths=[], reason=str(receipt))
+        else:
+            paths = [list(map(node.network.name, path)) for path in receipt.paths]
+            answer(delivered=True, seconds=receipt.seconds, paths=paths)
+
+    def covered(coverage: Coverage) -> None:
+        answer(reached=len(coverage.reached), steps=coverage.steps, seconds=coverage.seconds)
+
+    header, body = encode(order), bytes(order.size)
+    try:
+        if order.target is None:
+            node.fabric.broadcast(node.network.nodes, header, body, tree=order.tree, done=covered)
+        else:
+            node.fabric.send(
+                order.target, header, body, mode=order.mode, route=order.route, all_copies=True, done=sent
+            )
+    except Refused as error:
+        node.tell(Probed(order.serial, error=str(error)))

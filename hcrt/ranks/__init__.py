@@ -1,0 +1,1 @@
+"""How the processes that a launcher starts become the host and the nodes."""

@@ -1,0 +1,281 @@
+"""What the host tells nodes and their workers (orders), and what it hears back (tidings).
+
+Most concern one module, which the crew's id names: a node holds at most one module of a crew.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from hcrt.schedule.records import Function
+from hcrt.wire.channel import encode
+from hcrt.wire.requests import Message, Payload
+
+# A safe point is `loop number << STEP_BITS | step`, with a job's `iterate` loops numbered from 1.
+STEP_BITS = 40
+NEVER = 2**62
+
+
+class ModuleMessage(Message):
+    crew: int
+
+
+class Hire(ModuleMessage):
+    """Start a worker: for a command if there is `argv`, and otherwise for batches of functions."""
+
+    rank: int
+    machines: list[int]  # Each rank's machine, numbered from 0.
+    world: str  # A name for the crew's MPI world. Empty if the command brings its own launcher.
+    argv: tuple[str, ...]
+    job: int
+    cwd: str
+    path: tuple[str, ...]
+    stdin: str | None
+    base_env: dict[str, str] | None  # None: the node's own.
+    env: dict[str, str]
+    cpus: list[int]
+    reusable: bool
+
+
+class Assignment(Struct, array_like=True, gc=False):
+    job: int
+    attempt: int
+    call: Payload | Function  # Here a number is the id of a share.
+    inputs: dict[int, Payload] | None = None  # The results that it needs, by job.
+    resumes: bool = False
+
+
+class Batch(ModuleMessage):
+    """Run these jobs in turn. The worker gets the shares' blobs with it."""
+
+    count: int
+    assignments: bytes  # Encoded once for all ranks; the node does not look inside.
+    cwd: str
+    shares: list[int]
+
+
+class Dismiss(ModuleMessage):
+    """End the worker: by a signal (0 just closes its channel), and by SIGKILL if that is not enough."""
+
+    signal: int
+
+
+class Fenced(ModuleMessage):
+    """Every rank has reached the PMI barrier."""
+
+    values: dict[str, str]
+
+
+class HoldAt(ModuleMessage):
+    """Wait at the first safe point from this one on. `NEVER` lets the module go on."""
+
+    pause: int
+    point: int
+
+
+class Save(ModuleMessage):
+    """Hand the state to the node, which sends it to another node's module or else to the host."""
+
+    pause: int
+    node: int | None = None
+    successor: int = 0
+
+
+class Restore(ModuleMessage):
+    """The blob with this is the state to go on from."""
+
+
+class Hold(Message):
+    """Keep a share until `Drop`. A node that gets the blob with this broadcasts it to the members."""
+
+    share: int
+    members: tuple[int, ...]
+
+
+class Drop(Message):
+    share: int
+
+
+class NodeNews(Message):
+    node: int
+    up: bool
+    for_good: bool
+
+
+class Probe(Message):
+    """Send a ping, or broadcast one if there is no target."""
+
+    serial: int
+    target: int | None
+    mode: str
+    route: str
+    size: int
+    tree: str | None
+
+
+class Inject(Message):
+    """Break this node (one end) or a link of it (two ends), or heal everything (none)."""
+
+    serial: int
+    ends: list[int]
+    corrupt: bool
+
+
+class Quit(Message):
+    pass
+
+
+Order = (
+    Hire | Batch | Dismiss | Fenced | HoldAt | Save | Restore | Hold | Drop | NodeNews | Probe | Inject | Quit
+)
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    """How one rank's call of a function ended."""
+
+    job: int
+    began: float
+    ended: float
+    value: Payload  # The result, or the exception if there is an `error`.
+    summary: bytes = b""  # A job file's function's result, as JSON.
+    error: str = ""
+    exit_code: int | None = None
+
+
+class Report(ModuleMessage):
+    outcomes: bytes = b""  # Spooled.
+    idle: bool = False  # The batch is over.
+    retire: bool = False
+    running: int = 0  # A job that has lasted long enough to be seen,
+    elapsed: float = 0.0  # and for how long.
+    unstarted: int = 0  # How many jobs, from the end of the batch, have been taken back.
+
+
+class Output(ModuleMessage):
+    job: int
+    lines: bytes
+
+
+class Failed(ModuleMessage):
+    job: int  # The last that the worker began, or 0.
+    cause: str  # What follows "rank 3 " in a sentence.
+    exit_code: int | None
+
+
+class Joined(ModuleMessage):
+    """The worker has called MPI_Init."""
+
+
+class Returned(ModuleMessage):
+    """The script has reached its end."""
+
+
+class Gone(ModuleMessage):
+    """The worker and its children have ended, and all their output has been sent."""
+
+    finalised: bool
+
+
+class Fence(ModuleMessage):
+    values: dict[str, str]
+
+
+class Pace(ModuleMessage):
+    """How a job's `iterate` loop is going, or that it is in none."""
+
+    job: int
+    looping: bool
+    state_bytes: int = 0
+    step_seconds: float = 0.0
+    seconds_left: float | None = None
+    prelude_seconds: float = 0.0
+
+
+class Position(ModuleMessage):
+    """The safe point at which a module is holding, or else the first at which it can."""
+
+    pause: int
+    point: int
+    holding: bool
+
+
+class Saved(ModuleMessage):
+    """The state has reached its destination; for a checkpoint it is the blob with this."""
+
+    pause: int
+    error: str = ""
+    size: int = 0
+    path: tuple[int, ...] = ()
+
+
+class Waiting(ModuleMessage):
+    """A module that is to resume a job is ready for the state."""
+
+
+class Restored(ModuleMessage):
+    """It has the state, is back at the safe point, and holds there."""
+
+
+class Want(Message):
+    """A share has not come over the fabric."""
+
+    share: int
+
+
+class Probed(Message):
+    """The answer to a `Probe` or an `Inject`."""
+
+    serial: int
+    findings: dict[str, Any] | None = None
+    error: str = ""
+
+
+class Beat(Message):
+    """Once a second."""
+
+    sent: dict[int, int]  # Bytes to each neighbour since the last beat.
+
+
+class FaultView(Message):
+    nodes: list[int]
+    links: list[tuple[int, int]]
+
+
+Tidings = (
+    Report
+    | Output
+    | Failed
+    | Joined
+    | Returned
+    | Gone
+    | Fence
+    | Pace
+    | Position
+    | Saved
+    | Waiting
+    | Restored
+    | Want
+    | Probed
+    | Beat
+    | FaultView
+)
+
+_LENGTH = struct.Struct("<I")
+_decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
+
+
+def spool(outcome: Outcome) -> bytes:
+    """Encode an outcome so that several can be joined end to end."""
+    data = encode(outcome)
+    return _LENGTH.pack(len(data)) + data
+
+
+def unspool(data: bytes) -> Iterator[Outcome]:
+    end = 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        yield _decode_outcome(data[start:end])

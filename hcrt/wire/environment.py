@@ -1,0 +1,51 @@
+"""The environment variables of launches and jobs."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+# Open MPI ignores PMI-1, so K ranks of such a program would each run alone and report success. Asking it for
+# a component that does not exist makes MPI_Init fail instead, with this name in its message.
+OPEN_MPI_GUARD = "hcrt_needs_the_launcher_option_for_Open_MPI"
+
+# On one machine MPICH talks through shared memory, but still starts its network module. This one starts
+# in half the time of the default, and listens on loopback only.
+LOOPBACK_NETWORK = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI_SOCKETS_IFACE": "lo"}
+
+_OF_LAUNCHERS = re.compile(
+    r"PMIX?_|HYDI_|MPI_LOCAL|OMPI_COMM_WORLD_|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
+    r"|HCRT_(JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)$"
+)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def own_environment() -> dict[str, str]:
+    """Return what this process hands on to jobs: its variables, less those that tie it to a launch."""
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not _OF_LAUNCHERS.match(name) and not _SURROGATE.search(name + value)
+    }
+    # `python` and `mpicc` should mean hcrt's own, unless the user has activated another environment.
+    scripts, path = os.path.dirname(sys.executable), env.get("PATH", os.defpath)
+    if scripts not in path.split(":"):
+        env["PATH"] = f"{path}:{scripts}" if "VIRTUAL_ENV" in env else f"{scripts}:{path}"
+    return env
+
+
+def with_job_defaults(env: Mapping[str, str]) -> dict[str, str]:
+    return {
+        **dict.fromkeys(THREAD_VARIABLES, env.get("OMP_NUM_THREADS", "1").partition(",")[0]),
+        # Unbuffered output can be read while a job runs, and survives its crash.
+        "PYTHONUNBUFFERED": "1",
+        "GFORTRAN_UNBUFFERED_PRECONNECTED": "y",
+        **env,
+    }
+
+
+def chooses_network(env: Mapping[str, str]) -> bool:
+    """Whether the user has told MPI which network to use, which hcrt then leaves alone."""
+    return any(name in env for name in (*LOOPBACK_NETWORK, "UCX_TLS", "MPIR_CVAR_NOLOCAL"))

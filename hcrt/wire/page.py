@@ -1,0 +1,18 @@
+"""A few integers that a worker and its node share, so that each knows without being woken."""
+
+import mmap
+
+JOB = 0  # The last job that the worker began.
+SINCE = 1  # When it began, in monotonic nanoseconds; 0 once it has returned.
+HOLD_AT = 2  # From this safe point on, the worker must look at its channel. Only the node writes it.
+NEXT_POINT = 3  # The first safe point at which the worker can still hold.
+LOOP_SINCE = 4  # When the `iterate` loop was entered; 0 outside one.
+FIRST_STEP = 5  # The step at which it was entered.
+STEPS = 6  # The step at which it ends; 0 if only `until` knows.
+STATE_BYTES = 7
+
+SIZE = 64
+
+
+def map_page(fd: int) -> memoryview:
+    return memoryview(mmap.mmap(fd, SIZE)).cast("q")

@@ -1,0 +1,111 @@
+"""Users' objects as payloads: bytes if they are small, and otherwise a blob with their buffers out of band.
+
+Only clients and workers use this. The host and the nodes pass payloads on unopened.
+"""
+
+import io
+import mmap
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+
+from hcrt.wire.blob import LARGE, Blob
+
+Part = bytes | memoryview
+
+PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_ALIGNMENT = 64
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one object."""
+
+    def __init__(self, out_of_band_from: int = LARGE // 16) -> None:
+        buffers: list[Part] = []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < out_of_band_from:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        self._file, self._buffers = io.BytesIO(), buffers
+        super().__init__(self._file, 5, keep_in_band)
+
+    def parts(self, value: object) -> list[Part]:
+        """Return the pickle, and then its buffers."""
+        self.dump(value)
+        return [self._file.getvalue(), *self._buffers]
+
+    def payload(self, value: object) -> bytes | Blob:
+        parts = self.parts(value)
+        if sum(map(len, parts)) >= LARGE:
+            return pack(parts)
+        if len(parts) == 1:
+            return bytes(parts[0])
+        return pickle.dumps(_Bundle(parts))
+
+
+class _Bundle:
+    """Parts that are too small to be worth a blob, as one pickle."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return assemble, ([bytes(part) for part in self._parts],)
+
+
+def dumps(value: object) -> bytes | Blob:
+    if type(value) in PLAIN and len(data := pickle.dumps(value, 5)) < LARGE:
+        return data
+    return Pickler().payload(value)
+
+
+def loads(payload: bytes | Blob) -> Any:
+    """Return the object, in memory of its own."""
+    return pickle.loads(payload) if isinstance(payload, bytes) else assemble(unpack(payload.view))
+
+
+def loads_shared(blob: Blob) -> Any:
+    """Return the object, with its arrays mapped read-only rather than copied."""
+    data, *buffers = unpack(memoryview(mmap.mmap(blob.fd, blob.size, prot=mmap.PROT_READ)))
+    return pickle.loads(data, buffers=buffers)
+
+
+def assemble(parts: Sequence[Part]) -> Any:
+    return pickle.loads(parts[0], buffers=map(_copy, parts[1:]))
+
+
+def _copy(buffer: Part) -> Any:
+    import numpy  # Its allocator asks for huge pages, which makes a large copy three times as fast.
+
+    return numpy.frombuffer(buffer, numpy.uint8).copy()
+
+
+def pack(parts: Sequence[Part]) -> Blob:
+    sizes = [len(part) for part in parts]
+    header = struct.pack(f"<{1 + len(sizes)}Q", len(sizes), *sizes)
+    starts = _starts(sizes)
+    blob = Blob.allocate(starts[-1] + sizes[-1])
+    blob.view[: len(header)] = header
+    for start, part in zip(starts, parts, strict=True):
+        blob.view[start : start + len(part)] = part
+    return blob
+
+
+def unpack(view: memoryview) -> list[memoryview]:
+    (count,) = struct.unpack_from("<Q", view)
+    sizes = struct.unpack_from(f"<{count}Q", view, 8)
+    return [view[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=True)]
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    starts, end = [], 8 + 8 * len(sizes)
+    for size in sizes:
+        starts.append(end + -end % _ALIGNMENT)
+        end = starts[-1] + size
+    return starts

@@ -1,0 +1,41 @@
+"""Who is who in a launch. Every rank works out the same answer."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from hcrt.topology.network import Network
+
+HOST = 0
+
+
+class Member(Struct):
+    """What a rank tells the others of itself."""
+
+    machine: str
+    pid: int
+    fork_server: int
+    cpus: list[int]
+    gpus: tuple[str, ...]
+
+
+class Roster:
+    def __init__(self, network: Network, members: Sequence[Member], rank: int) -> None:
+        self.network = network
+        self.members = members
+        self.rank = rank
+        # Nodes take positions machine by machine, so that each machine holds subcubes however ranks were
+        # dealt. The fullest go first, which keeps the larger subcubes aligned.
+        by_machine: dict[str, list[int]] = {}
+        for other in range(1, len(members)):
+            by_machine.setdefault(members[other].machine, []).append(other)
+        order = [other for ranks in sorted(by_machine.values(), key=len, reverse=True) for other in ranks]
+        self.ranks = dict(zip(network.nodes, order, strict=True))
+        self.nodes = dict(zip(order, network.nodes, strict=True))
+
+    def member(self, node: int) -> Member:
+        return self.members[self.ranks[node]]
+
+    def nearby(self, rank: int) -> bool:
+        """Whether a rank is on this one's machine."""
+        return self.members[rank].machine == self.members[self.rank].machine

@@ -1,0 +1,72 @@
+"""The few things that hcrt needs of Linux and of the MPI library that Python has no names for."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import signal
+
+from hcrt.errors import Refused
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel(R) MPI")
+_libc = ctypes.CDLL(None)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent ends, so that none can slip away."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children() -> list[int]:
+    with open(f"/proc/self/task/{os.getpid()}/children") as file:
+        return [int(pid) for pid in file.read().split()]
+
+
+def gpus() -> tuple[str, ...]:
+    """Return this machine's GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return tuple(name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles"))
+    folder = "/proc/driver/nvidia/gpus"
+    return tuple(map(str, range(len(os.listdir(folder))))) if os.path.isdir(folder) else ()
+
+
+@functools.cache
+def mpi_library() -> str:
+    """Load the library that mpi4py will use, without initialising it, and return its description."""
+    library = importlib.import_module("mpi4py._mpiabi")._dlopen_libmpi(os.environ.get("MPI4PY_LIBMPI"))
+    text, length = ctypes.create_string_buffer(1 << 15), ctypes.c_int()
+    library.MPI_Get_library_version(text, ctypes.byref(length))
+    return text.value.decode(errors="replace")
+
+
+def check_mpi_library() -> None:
+    cure = "install the `mpich` package, or name an MPICH library in MPI4PY_LIBMPI"
+    try:
+        library = mpi_library()
+    except RuntimeError as error:
+        raise Refused(f"{'; '.join(str(error).splitlines()[:2])}: {cure}") from None
+    if not any(family in library for family in _MPICH_FAMILY):
+        raise Refused(f"mpi4py loads {library.partition(',')[0].strip()}, which hcrt cannot drive: {cure}")
+
+
+def has_loopback_network() -> bool:
+    """Whether this is the embedded MPICH's kind of build, which has `LOOPBACK_NETWORK` beside UCX."""
+    return "ch4:ucx ofi" in mpi_library()
+
+
+def unlink_world_memory(world: str) -> None:
+    """Remove the shared-memory files that MPICH names after a world, and leaves behind if it is killed."""
+    digest = 2166136261  # FNV-1a
+    for byte in world.encode():
+        digest = (digest ^ byte) * 16777619 & 0xFFFFFFFF
+    prefix = f"mpich_shm_{digest:x}_"
+    for name in os.listdir("/dev/shm"):
+        if name.startswith(prefix):
+            with contextlib.suppress(FileNotFoundError):  # Another rank's parent was quicker.
+                os.unlink(f"/dev/shm/{name}")

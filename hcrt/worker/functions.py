@@ -1,0 +1,225 @@
+"""A warm worker: it runs batches of function jobs until one leaves something that could reach the next."""
+
+import contextlib
+import os
+import pkgutil
+import select
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import mpi4py
+import msgspec
+
+from hcrt.schedule.records import Function
+from hcrt.store.results import to_stored
+from hcrt.wire import calls, pickles
+from hcrt.wire import page as slots
+from hcrt.wire.blob import LARGE, Blob
+from hcrt.wire.control import Assignment, Batch, Outcome, Report, spool
+from hcrt.wire.requests import Payload
+from hcrt.wire.spawning import WORKER_FDS
+from hcrt.worker import census, generators, sources
+from hcrt.worker.causes import describe, exit_code
+from hcrt.worker.flags import FlagBarrier
+from hcrt.worker.link import Link, live_mpi
+from hcrt.worker.progress import Progress, await_snapshot
+
+_decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
+_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
+
+
+class Worker:
+    def __init__(self, node: Link) -> None:
+        self._node = node
+        self._hire = hire = node.hire
+        self._pid = os.getpid()
+        self._marker = generators.Marker()
+        self._census_works: bool | None = None
+        self._barrier: FlagBarrier | None = None
+        self._unread = select.poll()
+        self._unread.register(WORKER_FDS.unread_stdout, select.POLLIN)
+        self._unread.register(WORKER_FDS.unread_stderr, select.POLLIN)
+        self._streams = sys.stdout, sys.stderr
+        sys.path[:] = dict.fromkeys([*hire.path, *sys.path])
+        sys.argv[:] = [""]
+        mpi4py.rc.finalize = False  # It would wait for peers that are being dismissed as well.
+        if len(hire.machines) > 1:
+            from mpi4py import MPI
+
+            if hire.reusable:
+                self._barrier = FlagBarrier(MPI.COMM_WORLD)
+        self._clean_environment = dict(_environment)
+        self._attempt: tuple[int, bool] | None = None
+
+    def serve(self) -> None:
+        node, retired = self._node, False
+        with contextlib.suppress(EOFError):
+            while True:
+                order, blobs = node.receive(serve_mpi=retired)
+                if isinstance(order, Batch):
+                    retired = not self._run_batch(order, dict(zip(order.shares, blobs, strict=True)))
+                    calls.shares.clear()
+                    calls.results.clear()
+                    node.send(Report(self._hire.crew, idle=True, retire=retired))
+                del order, blobs
+
+    def _run_batch(self, batch: Batch, shares: dict[int, Blob]) -> bool:
+        """Return whether this worker is still fit for more."""
+        for share, blob in shares.items():
+            calls.shares[share] = partial(pickles.loads_shared, blob)
+        barrier, leads = self._barrier, self._hire.rank == 0
+        fit = not sources.changed()
+        for index, assignment in enumerate(_decode_assignments(batch.assignments)):
+            stop = not fit or (index > 0 and leads and not _take_ticket())
+            if barrier.wait(stop) if barrier else stop:
+                break
+            if not self._run(assignment, batch.cwd, shares) or not self._hire.reusable:
+                return False
+            if barrier:
+                barrier.wait()
+            fit = self._left_nothing_behind()
+        return fit
+
+    def _run(self, assignment: Assignment, cwd: str, shares: dict[int, Blob]) -> bool:
+        node = self._node
+        snapshot = await_snapshot(node) if assignment.resumes else None
+        node.begin(assignment.job)
+        began = time.time()
+        outcome = Outcome(assignment.job, began, began, b"")
+        doing = "raised"
+        try:
+            self._restore_surroundings(assignment, cwd)
+            function, args, kwargs = _open(assignment, shares)
+            node.progress = Progress(node, snapshot, self._marker.mark)
+            value = function(*args, **kwargs)
+            del function, args, kwargs
+            doing = "returned a value that cannot be pickled:"
+            payload = self._wrap(value, assignment, outcome)
+        except BaseException as error:
+            payload = self._wrap_error(error, doing, assignment, outcome)
+        if os.getpid() != self._pid:  # A child that the job forked has come back here.
+            os._exit(bool(outcome.error))
+        node.progress = None
+        outcome.ended = time.time()
+        self._await_output()
+        node.page[slots.SINCE] = 0
+        self._hand_in(outcome, payload)
+        return not outcome.error
+
+    def _restore_surroundings(self, assignment: Assignment, cwd: str) -> None:
+        if _environment != self._clean_environment:
+            for name in _environment.keys() - self._clean_environment.keys():
+                del os.environb[name]
+            os.environb.update(self._clean_environment)
+        if self._attempt != (attempt := (assignment.attempt, assignment.resumes)):
+            self._attempt = attempt
+            self._set(b"HCRT_ATTEMPT", assignment.attempt)
+            self._set(b"HCRT_RESUMED", assignment.resumes)
+        self._set(b"HCRT_JOB", assignment.job)
+        try:
+            os.chdir(cwd)
+        except FileNotFoundError:
+            os.makedirs(cwd, exist_ok=True)
+            os.chdir(cwd)
+
+    def _set(self, name: bytes, number: int) -> None:
+        _environment[name] = self._clean_environment[name] = value = b"%d" % number
+        os.putenv(name, value)
+
+    def _wrap(self, value: object, assignment: Assignment, outcome: Outcome) -> bytes | Blob:
+        if not isinstance(assignment.call, Function):
+            return pickles.dumps(value)
+        if self._hire.rank:
+            return b""
+        outcome.summary, pickled = to_stored(value)
+        return Blob.of(pickled) if pickled and len(pickled) >= LARGE else pickled or b""
+
+    def _wrap_error(
+        self, error: BaseException, doing: str, assignment: Assignment, outcome: Outcome
+    ) -> bytes | Blob:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        outcome.error = describe(error, doing)
+        if isinstance(error, SystemExit):
+            outcome.exit_code = exit_code(error)
+        if isinstance(assignment.call, Function):
+            print(text, end="", file=self._streams[1])
+            return b""
+        pickled = None
+        if doing == "raised" and isinstance(error, Exception):
+            with contextlib.suppress(Exception):  # The client has the text in any case.
+                pickled = cloudpickle.dumps(error)
+        return pickles.dumps((self._hire.rank, text, pickled))
+
+    def _await_output(self) -> None:
+        """Wait until the node has read all that this job wrote, so that none is taken for the next one's."""
+        sys.stdout, sys.stderr = self._streams
+        for stream in self._streams:
+            if not stream.closed:
+                stream.flush()
+        while self._unread.poll(0):
+            time.sleep(20e-6)
+
+    def _hand_in(self, outcome: Outcome, payload: bytes | Blob) -> None:
+        blobs = [payload] if isinstance(payload, Blob) else []
+        outcome.value = 0 if isinstance(payload, Blob) else payload
+        data = spool(outcome)
+        if not blobs and not outcome.error and len(data) <= select.PIPE_BUF:
+            try:
+                os.write(WORKER_FDS.spool, data)
+                return
+            except BlockingIOError:
+                pass
+        self._node.send(Report(self._hire.crew, data), blobs)
+
+    def _left_nothing_behind(self) -> bool:
+        if threading.active_count() > 1 and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+            return False
+        if _has_children() or self._streams[0].closed or self._streams[1].closed:
+            return False
+        if "mpi4py.MPI" not in sys.modules:
+            return True
+        mpi = census.current
+        if mpi is None or not live_mpi():
+            return False
+        if not mpi.is_clean() or mpi.is_crowded():
+            return False
+        if self._census_works is None:
+            self._census_works = mpi.works()
+        return self._census_works
+
+
+def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[..., Any], Any, Any]:
+    if isinstance(assignment.call, Function):
+        return pkgutil.resolve_name(assignment.call.target), (), assignment.call.kwargs
+
+    def load(payload: Payload) -> Any:
+        return pickles.loads(shares[payload] if isinstance(payload, int) else payload)
+
+    if assignment.inputs:
+        calls.results.update({job: partial(load, payload) for job, payload in assignment.inputs.items()})
+    function, args, kwargs = load(assignment.call)
+    return calls.constant_function(function) if type(function) is bytes else function, args, kwargs
+
+
+def _take_ticket() -> bool:
+    try:
+        return bool(os.read(WORKER_FDS.tickets, 1))
+    except BlockingIOError:
+        return False
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True

@@ -1,0 +1,31 @@
+"""Where a job finds itself."""
+
+import os
+from typing import NamedTuple
+
+
+class Here(NamedTuple):
+    job: int | None  # None outside hcrt.
+    rank: int
+    size: int
+    node: str  # This rank's address.
+    nodes: tuple[str, ...]  # Every rank's.
+    attempt: int  # From 1.
+    resumed: bool  # Whether the job was entered again, after a move or from a checkpoint.
+
+
+def here() -> Here:
+    """Describe this rank of the running job. Outside hcrt, only `rank` and `size` mean anything."""
+    env = os.environ
+    if "HCRT_JOB" not in env:
+        return Here(None, int(env.get("PMI_RANK", 0)), int(env.get("PMI_SIZE", 1)), "", (), 1, False)
+    rank, nodes = int(env["HCRT_RANK"]), tuple(env["HCRT_NODES"].split(","))
+    return Here(
+        int(env["HCRT_JOB"]),
+        rank,
+        len(nodes),
+        nodes[rank],
+        nodes,
+        int(env["HCRT_ATTEMPT"]),
+        env["HCRT_RESUMED"] == "1",
+    )

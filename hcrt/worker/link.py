@@ -1,0 +1,77 @@
+"""A worker's connection to its node, and what it knows of the job that it is running."""
+
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from hcrt.wire import page as slots
+from hcrt.wire.blob import POOL_SECONDS, Blob, trim_pool
+from hcrt.wire.channel import Channel
+from hcrt.wire.control import NEVER, STEP_BITS, Hire, HoldAt, Order
+from hcrt.wire.requests import Message
+from hcrt.wire.spawning import WORKER_FDS
+
+if TYPE_CHECKING:
+    from hcrt.worker.progress import Progress
+
+
+class Link:
+    def __init__(self) -> None:
+        for fd in range(WORKER_FDS.channel, WORKER_FDS.unread_stderr + 1):
+            os.set_inheritable(fd, False)
+        self._channel = Channel(socket.socket(fileno=WORKER_FDS.channel), Order)
+        self._poll = select.poll()
+        self._poll.register(WORKER_FDS.channel, select.POLLIN)
+        self.hire: Hire = self._channel.receive()[0]
+        self.page = slots.map_page(WORKER_FDS.page)
+        self.hold = HoldAt(self.hire.crew, 0, NEVER)  # The latest such order.
+        self.progress: Progress | None = None  # Of the job that is running.
+        os.register_at_fork(after_in_child=_disown)
+
+    def send(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
+        self._channel.send(tidings, blobs)
+
+    def pending(self) -> bool:
+        return self._channel.buffered or bool(self._poll.poll(0))
+
+    def receive(self, *, serve_mpi: bool = False) -> tuple[Any, list[Blob]]:
+        """Wait for an order. With `serve_mpi`, go on completing the sends that peers may be waiting for."""
+        while not self._channel.buffered and not self._poll.poll(1 if serve_mpi else 1000 * POOL_SECONDS):
+            if serve_mpi:
+                poke_mpi()
+            elif not trim_pool():
+                break
+        order, blobs = self._channel.receive()
+        if isinstance(order, HoldAt):
+            self.hold = order
+        return order, blobs
+
+    def begin(self, job: int) -> None:
+        page = self.page
+        page[slots.NEXT_POINT] = 1 << STEP_BITS
+        page[slots.JOB] = job
+        page[slots.SINCE] = time.monotonic_ns()
+
+
+current: Link | None = None  # None outside a worker.
+
+
+def live_mpi() -> Any:
+    """Return mpi4py's MPI module if MPI is in use in this process, and otherwise None."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else None
+
+
+def poke_mpi() -> None:
+    if mpi := live_mpi():
+        mpi.COMM_WORLD.Iprobe()
+
+
+def _disown() -> None:
+    """A process that the job forks is not the module, and must not speak for it."""
+    global current
+    current = None

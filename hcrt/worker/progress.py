@@ -1,0 +1,158 @@
+"""A job's way through its `iterate` loops: holding at safe points, saving its state, and going on from it."""
+
+import contextlib
+import gc
+import io
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hcrt.wire import page as slots
+from hcrt.wire.control import STEP_BITS, HoldAt, Position, Restore, Restored, Save, Saved, Waiting
+from hcrt.worker import census, generators
+from hcrt.worker.causes import describe
+from hcrt.worker.link import Link
+from hcrt.worker.snapshot import Snapshot, estimate_size, freeze, thaw
+
+# A job that is entered again gets its finished loops' results from copies, which are kept up to this much.
+_MOST_KEPT_BYTES = 1 << 30
+_MOST_LOOPS = 10_000
+
+
+def await_snapshot(node: Link) -> Snapshot:
+    node.send(Waiting(node.hire.crew))
+    while True:
+        order, blobs = node.receive()
+        if isinstance(order, Restore):
+            return Snapshot.unpack(blobs[0])
+
+
+class Progress:
+    def __init__(self, node: Link, snapshot: Snapshot | None, mark: Callable[[], generators.Mark]) -> None:
+        self._node = node
+        self._snapshot = snapshot
+        self._loops = 0
+        self._inside = False
+        self._kept_bytes = 0
+        self._obstacle = ""  # Why no state of this job can be saved any more.
+        self._finished = snapshot.finished if snapshot else []
+        self._mark = snapshot.mark if snapshot else mark()
+        if snapshot:
+            generators.rewind(snapshot.mark)
+
+    def can_enter(self) -> bool:
+        """A loop inside a step, or in another thread, is just a loop."""
+        return not self._inside and threading.current_thread() is threading.main_thread()
+
+    def loop(
+        self,
+        step: Callable[[Any, int], Any],
+        initial: Callable[[], Any],
+        steps: int | None,
+        until: Callable[[Any], object] | None,
+    ) -> Any:
+        self._loops += 1
+        if self._snapshot and self._loops <= len(self._finished):
+            self._kept_bytes += sum(map(len, self._finished[self._loops - 1]))
+            return thaw(self._finished[self._loops - 1])
+        page, first_point = self._node.page, self._loops << STEP_BITS
+        last_point = first_point + ((1 << STEP_BITS) - 1 if steps is None else steps)
+        hold_at, next_point = slots.HOLD_AT, slots.NEXT_POINT
+        with self._inside_loop():
+            resumed = self._snapshot is not None
+            point, state = self._resume() if resumed else (first_point, initial())
+            page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, steps or 0
+            page[slots.STATE_BYTES] = estimate_size(state) + self._kept_bytes
+            page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
+            # `until` was asked before the state was saved, and may be collective or count its calls.
+            while point < last_point and (resumed or not (until and until(state))):
+                resumed = False
+                if point >= page[hold_at]:
+                    self._hold(point, state)
+                page[next_point] = point + 1
+                state = step(state, point - first_point)
+                point += 1
+            self._keep(state)
+        return state
+
+    @contextlib.contextmanager
+    def _inside_loop(self) -> Iterator[None]:
+        # A batch system sends SIGTERM to every process. This one should live to be checkpointed.
+        spared = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if spared:
+            signal.signal(signal.SIGTERM, _ignore)
+        self._inside = True
+        census.take()
+        try:
+            yield
+        except BaseException:
+            self._obstacle = "went on after an exception in an earlier loop, which cannot be repeated"
+            raise
+        finally:
+            self._inside = False
+            self._node.page[slots.LOOP_SINCE] = 0
+            self._node.page[slots.NEXT_POINT] = self._loops + 1 << STEP_BITS
+            if spared and signal.getsignal(signal.SIGTERM) is _ignore:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _keep(self, state: object) -> None:
+        if self._obstacle:
+            return
+        if self._loops > _MOST_LOOPS or self._kept_bytes + estimate_size(state) > _MOST_KEPT_BYTES:
+            self._obstacle = "has finished loops whose results are too many to keep: use one outer loop"
+            self._finished = []
+            return
+        try:
+            self._finished.append([bytes(part) for part in freeze(state)])
+            self._kept_bytes += sum(map(len, self._finished[-1]))
+        except Exception as error:
+            self._obstacle = describe(error, "has an earlier loop whose result cannot be pickled:")
+
+    def _resume(self) -> tuple[int, Any]:
+        node, snapshot = self._node, self._snapshot
+        assert snapshot
+        state = thaw(snapshot.state)
+        self._snapshot = None
+        node.send(Restored(node.hire.crew))
+        # Until the host says so, the old module may be the one that goes on.
+        while not isinstance(node.receive(serve_mpi=True)[0], HoldAt):
+            pass
+        return snapshot.point, state
+
+    def _hold(self, point: int, state: object) -> None:
+        node = self._node
+        while node.pending():
+            node.receive()
+        while point >= node.hold.point:
+            node.send(Position(node.hire.crew, node.hold.pause, point, True))
+            while not isinstance(order := node.receive(serve_mpi=True)[0], HoldAt):
+                if isinstance(order, Save):
+                    self._save(order, point, state)
+
+    def _save(self, order: Save, point: int, state: object) -> None:
+        saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
+        if census.current and census.current.has_traffic():
+            saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
+        if not saved.error:
+            try:
+                blobs = [Snapshot(self._mark, point, self._finished, freeze(state)).pack()]
+                saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
+            except Exception as error:
+                saved.error = describe(error, "has a state that cannot be pickled:")
+        _flush_files()
+        self._node.send(saved, blobs)
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _flush_files() -> None:
+    """A module that has moved is ended without notice, and its steps so far will not be taken again."""
+    writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for item in [sys.stdout, sys.stderr, *(item for item in gc.get_objects() if type(item) in writers)]:
+        with contextlib.suppress(OSError, ValueError):
+            item.flush()

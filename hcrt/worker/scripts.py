@@ -1,0 +1,84 @@
+"""Runs a script in this process, as if `python` had been started on it."""
+
+import builtins
+import os
+import runpy
+import sys
+import types
+from importlib.machinery import BuiltinImporter, SourceFileLoader
+
+from mpi4py.run import set_abort_status
+
+from hcrt.wire.control import Failed, Returned
+from hcrt.worker import generators, link
+from hcrt.worker.causes import describe, exit_code
+from hcrt.worker.progress import Progress, await_snapshot
+
+# Python has these before it looks at the script's folder, so no file there takes their place.
+_FROM_THE_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat", "hcrt"})
+
+
+def run(node: link.Link, arguments: list[str]) -> None:
+    snapshot = await_snapshot(node) if os.environ["HCRT_RESUMED"] == "1" else None
+    node.begin(node.hire.job)
+    node.progress = Progress(node, snapshot, generators.fresh_mark)
+    failure: BaseException | None = None
+    try:
+        _execute(arguments)
+    except SystemExit as error:
+        failure = error
+    except BaseException as error:
+        failure = error
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    code = exit_code(failure) if failure else 0
+    if link.current and failure and code:
+        # Without an abort this rank would wait in MPI_Finalize for peers that are waiting for it.
+        set_abort_status(code if len(node.hire.machines) > 1 else 0)
+        node.send(Failed(0, 0, describe(failure), code))
+    elif link.current and len(node.hire.machines) > 1:
+        node.send(Returned(node.hire.crew))
+    raise failure if isinstance(failure, SystemExit) else SystemExit(code)
+
+
+def _execute(arguments: list[str]) -> None:
+    main = types.ModuleType("__main__")
+    main.__dict__.update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    sys.modules["__main__"] = main
+    sys.orig_argv[:] = [sys.executable, *arguments]
+    match arguments:
+        case ["-c", source, *rest]:
+            _enter("", ["-c", *rest])
+            exec(compile(source, "<string>", "exec", dont_inherit=True), main.__dict__)
+        case ["-m", name, *rest]:
+            _enter(os.getcwd(), ["-m", *rest])
+            runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # What `python -m` itself calls.
+        case [path, *_] if os.path.isdir(path) or path.endswith((".zip", ".pyz")):
+            _enter(os.path.abspath(path), arguments)
+            runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        case [path, *_]:
+            file = os.path.join(os.getcwd(), path)
+            loader = SourceFileLoader("__main__", file)
+            try:
+                content = loader.get_data(file)
+            except OSError as error:
+                print(f"{sys.executable}: can't open file {file!r}: {error.strerror}", file=sys.stderr)
+                sys.exit(2)
+            _enter(os.path.dirname(os.path.realpath(path)), arguments)
+            main.__dict__.update(__file__=file, __cached__=None, __loader__=loader)
+            exec(compile(content, file, "exec", dont_inherit=True), main.__dict__)
+
+
+def _enter(folder: str, argv: list[str]) -> None:
+    sys.argv[:] = argv
+    sys.path.insert(0, folder)
+    if not os.path.isdir(folder or "."):
+        return
+    # The script's own queue.py must win over the module of that name that hcrt has imported.
+    names = {name.removesuffix(".py") for name in os.listdir(folder or ".") if name.endswith(".py")}
+    if shadowed := (names & sys.modules.keys()) - _FROM_THE_START - {"__main__", *sys.builtin_module_names}:
+        for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
+            if os.path.dirname(getattr(sys.modules[name], "__file__", None) or "") != (folder or os.getcwd()):
+                del sys.modules[name]
