@@ -67,7 +67,8 @@ class GrayCode(BinaryCode):
     def first(self, free: NodeSet, dimension: int) -> Subcube | None:
         if dimension == 0:
             return super().first(free, 0)
-        halves = self._fold(free, dimension - 1)
+        if not (halves := self._fold(free, dimension - 1)):
+            return None
         steps = self._steps(dimension - 1)
         starts = 0
         for bit, leaving in steps:

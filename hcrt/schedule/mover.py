@@ -83,9 +83,10 @@ class Mover:
     def migrate(self, now: float, grant: Grant, to: str | None) -> Move:
         space, job, held = self._space, grant.jobs[0], grant.placement.held
         if to is None:
-            # Free nodes are best, but a place that overlaps its own will do.
-            choices = [space.free, *(self._reach(grant) & ~(1 << node) for node in grant.nodes)]
-            placement = next(filter(None, (self._relocate(grant, free, None) for free in choices)), None)
+            # Free nodes are best, but a subcube that overlaps its own is better than a split.
+            overlapping = (self._reach(grant) & ~(1 << node) for node in (grant.nodes[0], grant.nodes[-1]))
+            choices = filter(None, (self._relocate(grant, free, None) for free in (space.free, *overlapping)))
+            placement = min(choices, key=lambda choice: len(choice.pieces), default=None)
             if placement is None:
                 raise Refused(f"no other place is free for job {job}; try again when more nodes are free")
         else:

@@ -139,10 +139,11 @@ class Space:
         return cold
 
     def placement(self, pieces: Sequence[Subcube], shape: Shape) -> Placement:
-        """Rank order depends on the set of nodes alone, so that a warm crew is found again."""
+        """Give ranks their nodes piece by piece, largest first, as embeddings expect.
+
+        An allocator cuts the same nodes into the same pieces each time, so a warm crew is found again.
+        """
         nodes = [node for piece in pieces for node in piece.nodes]
-        if len(pieces) > 1:
-            nodes = self.network.rank_order(nodes)
         if shape.threads > 1:
             nodes.sort(key=self._machine_of.__getitem__)
         return Placement(tuple(nodes[: shape.size]), tuple(pieces), union(pieces))

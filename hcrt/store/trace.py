@@ -73,5 +73,5 @@ def _number(place: str, fields: list[str], at: int) -> float:
     except ValueError:
         pass
     raise Refused(
-        f"{place}: field {at} ({_READ[at]}) is {fields[at - 1][:40]!r}; write a number, or -1 if it is unknown"
+        f"{place}: field {at} ({_READ[at]}) is {fields[at - 1][:40]!r}; write a number, or -1 if unknown"
     )
