@@ -43,6 +43,8 @@ def printable(text: str | bytes, keep: str = "") -> str:
     """
     if isinstance(text, bytes):
         text = text.decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
     return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 

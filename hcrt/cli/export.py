@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, redirect_stdout
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +74,13 @@ def _parts(record: dict[str, Any]) -> dict[str, Any]:
     return record["result"] if isinstance(record["result"], dict) else {}
 
 
+@lru_cache(maxsize=16)  # Most jobs are submitted at one moment.
 def _moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="milliseconds")
 
 
-def _cell(value: object) -> str:
-    if value is None:
-        return ""
+def _cell(value: object) -> object:
+    if value is None or type(value) in (int, float):
+        return value
     text = printable(value if isinstance(value, str) else msgspec.json.encode(value), keep="\n\t")
     return "'" + text if _FORMULA.match(text) else text  # The quote keeps a spreadsheet from running it.

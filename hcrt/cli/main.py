@@ -81,6 +81,9 @@ class _Verbs(click.Group):
             sys.exit(128 + signal.SIGPIPE)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
+        except click.UsageError:
+            if os.environ.get("PMI_RANK", "0") == "0":  # Under mpirun, once is enough.
+                raise
         except Refused as error:
             _fail(str(error), 2)
         except CubeLost as error:

@@ -125,8 +125,8 @@ def _resume(
     if not ledger.unfinished and not settings.reopen_failed:
         print(printable(f"Nothing is left to run in {short_path(rundir)}"))
         return conclude(rundir, ledger.jobs.values())
-    done, total = ledger.counts["done"], counted(len(ledger.jobs), "job")
-    print(printable(f"Resuming {short_path(rundir)}, with {done} of {total} done"), flush=True)
+    done, total = ledger.counts["done"], len(ledger.jobs)
+    print(printable(f"Resuming {short_path(rundir)}, with {done:,} of {total:,} jobs done"), flush=True)
     return _finish(rundir, settings, joined, stop_at)
 
 

@@ -1,6 +1,7 @@
 """`hcrt start` and `hcrt stop`."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import closing, suppress
@@ -55,12 +56,15 @@ def start(walltime: str | None, foreground: bool, directory: Path | None, **give
         supervisor.run(lambda: print(ready, flush=True))
         sys.exit(UNFINISHED if _tell_stopped(rundir) else 0)
     ours, theirs = pipes.Pipe(duplex=False)
-    if os.fork() == 0:
+    if not (server := os.fork()):
         _serve(rundir, supervisor, theirs)
         return
     theirs.close()
     try:
         failure = ours.recv()
+    except KeyboardInterrupt:
+        os.kill(server, signal.SIGTERM)
+        raise
     except EOFError:
         failure = CubeLost(f"the cube did not start: see {rundir.launch_log}")
     if failure:

@@ -34,13 +34,12 @@ class Supervisor:
     ) -> None:
         self._settings = settings
         self._rundir = RunDirectory(settings.dir)
-        self._relaunches = (
-            0 if joined else RELAUNCHES
-        )  # The ranks of a user's launcher are not ours to start.
+        self._joined = joined  # The ranks are then a user's launcher's, and not ours to start or kill.
+        self._starting = False
         self._stop_at = stop_at
         self._progress = progress
         self._events: SimpleQueue[str] = SimpleQueue()  # The one kind of queue that a signal handler may use.
-        self.reason_to_stop = ""
+        self._reason_to_stop = ""
 
     def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
         """Return once the launch has stopped in good order, or raise CubeLost."""
@@ -48,12 +47,13 @@ class Supervisor:
             signal.signal(number, self._on_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(signal.SIGHUP, self._on_signal)
-        for relaunches in range(self._relaunches + 1):
+        most = 0 if self._joined else RELAUNCHES
+        for relaunches in range(most + 1):
             if relaunches:
-                self._say(f"the launch died; starting it again ({relaunches} of {self._relaunches})")
+                self._say(f"the launch died; starting it again ({relaunches} of {most})")
             if self._launch_once(on_ready):
                 return
-            if self.reason_to_stop:
+            if self._reason_to_stop:
                 break
             self._settings, on_ready = replace(self._settings, reopen_failed=False), lambda: None
         times = f" {relaunches + 1} times" if relaunches else ""
@@ -62,7 +62,11 @@ class Supervisor:
     def _launch_once(self, on_ready: Callable[[], object]) -> bool:
         """Return whether the launch ended in good order."""
         journal = JournalReader(self._rundir)
-        launch = Launch(self._settings)
+        self._starting = True
+        try:
+            launch = Launch(self._settings)
+        finally:
+            self._starting = False
         waiter = threading.Thread(target=self._await_end, args=(launch,), daemon=True)
         try:
             journal.skip()
@@ -70,7 +74,7 @@ class Supervisor:
             waiter.start()
             outcome = self._watch()
             if outcome not in (_FINISHED, _GONE):
-                self.reason_to_stop = outcome
+                self._reason_to_stop = outcome
                 self._say(f"stopping: {outcome}")
                 with suppress(CubeLost):
                     launch.connection.ask(Stop(outcome))
@@ -95,16 +99,19 @@ class Supervisor:
         self._events.put(_GONE)
 
     def _watch(self) -> str:
-        while self._stop_at is None or time.monotonic() < self._stop_at:
+        while True:
             if self._progress:
                 self._progress.update()
+            if self._stop_at is not None and time.monotonic() >= self._stop_at:
+                return "the walltime is nearly over"
             with suppress(Empty):
                 return self._events.get(timeout=_TICK)
-        return "the walltime is nearly over"
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.reason_to_stop = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
-        self._events.put(self.reason_to_stop)
+        self._reason_to_stop = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        if self._starting and not self._joined:  # A start can hang, as on a machine that does not answer.
+            raise CubeLost(f"{self._reason_to_stop} ended the launch before it was ready")
+        self._events.put(self._reason_to_stop)
 
     def _say(self, news: str) -> None:
         if self._progress:

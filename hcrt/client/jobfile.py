@@ -49,7 +49,8 @@ class JobFile:
                 try:
                     check_size(firsts[shape].options, settings.size, settings.topology, settings.allocator)
                 except Refused as error:
-                    raise firsts[shape].refusal(f"{'on' if shape.on else 'ranks'}: {error}") from None
+                    key = "on" if shape.on else "ranks"
+                    raise firsts[shape].refusal(f"{key}: {error} (-n sets the number of nodes)") from None
 
     def records(self, now: float) -> Iterator[Record]:
         """The start of the journal of a new run."""

@@ -93,6 +93,15 @@ class Desk:
     def await_file(self, name):
         until((self.path / name).exists)
 
+    def move(self, *words):
+        """Migrate a job, as soon as the host has heard that it loops."""
+
+        def attempt():
+            with self.begin("migrate", *words) as process:
+                return process.communicate(timeout=PATIENCE)[0]
+
+        return until(attempt)
+
 
 def finish(process, code):
     stdout, stderr = process.communicate(timeout=PATIENCE)

@@ -1,9 +1,12 @@
 """Runs that are stopped, killed and taken up again, on real ranks."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +61,7 @@ def complete(desk, *words):
 @pytest.mark.parametrize("how", ["Ctrl-C", "SIGTERM to hcrt", "SIGTERM to all", "hcrt stop"])
 def test_a_stopped_run_goes_on_from_a_checkpoint(desk, how):
     with midway(desk) as process:
+        desk.move("long", "--dir", "d")  # A job that can move can be checkpointed.
         processes = family(process)
         if how == "Ctrl-C":
             os.killpg(process.pid, signal.SIGINT)
@@ -120,6 +124,30 @@ def test_the_walltime_stops_a_run_and_resume_keeps_its_settings(desk):
     complete(desk, "resume", "--dir", "d")
     launch = load(RunDirectory(desk.path / "d")).launch
     assert (len(launch.sites), launch.allocator) == (2, "buddy")
+
+
+def test_ctrl_c_ends_a_start_that_hangs(desk):
+    desk.write(
+        "stuck.py",
+        "import os, time; open('importing', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)",
+    )
+    with desk.begin(*RUN, "--preload", "stuck") as process:
+        desk.await_file("importing")
+        processes = family(process)
+        process.send_signal(signal.SIGINT)
+        assert "before it was ready" in finish(process, 3).stderr
+    desk.write("go", "")
+    assert all_ended(processes)
+
+
+def test_a_run_of_format_1_is_read_and_resumed(desk):
+    shutil.copytree(Path(__file__).with_name("format-1"), desk.path / "d")
+    states = {"plain": "done", "pickled": "done", "broken": "failed", "heir": "skipped", "late": "queued"}
+    assert desk.states("--dir", "d") == states
+    assert results(desk.path / "d") == {"plain": {"a": 1}, "pickled": Fraction(1, 3)}
+    assert desk.hcrt("logs", "broken", "--dir", "d").stdout == "out\nlast words\n"
+    desk.hcrt("resume", "--dir", "d", code=1)
+    assert desk.states("--dir", "d") == states | {"late": "done"}
 
 
 def test_two_hosts_never_write_one_directory(desk):

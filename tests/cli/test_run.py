@@ -81,6 +81,10 @@ def test_a_bad_job_file_is_refused_once_before_anything_starts(desk, before):
     assert not (desk.path / "hcrt-runs").exists()
 
 
+def test_a_bad_option_under_mpirun_is_told_once(desk):
+    assert desk.hcrt("run", "--bogus", before=MPIRUN, code=2).stderr.count("No such option") == 1
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.cli.program import BIN, Desk, all_ended, finish, until
+from tests.cli.program import BIN, Desk, all_ended, family, finish, signal_all, until
 
 SUM = "from mpi4py import MPI; total = MPI.COMM_WORLD.allreduce(1); MPI.COMM_WORLD.rank or print(total)"
 STEPS = ("python", "-c", "import work; work.count()")
@@ -90,12 +90,11 @@ def test_ctrl_c_cancels_the_job_that_submit_stands_in_for(desk):
 
 def test_migrate_drain_and_compact(desk):
     job = submit(desk, "--name", "mover", *STEPS)
-    desk.await_file("stepping")
-    assert desk.hcrt("migrate", job, "--to", "10").stdout == f"job {job} (mover) moved to 10\n"
+    assert desk.move(job, "--to", "10") == f"job {job} (mover) moved to 10\n"
     assert "drained" in desk.hcrt("drain", "10").stdout
     assert {"address": "10", "state": "drained", "job": None}.items() <= desk.json("nodes")[3].items()
     desk.hcrt("drain", "10", "--undo")
-    desk.hcrt("migrate", "mover", "--to", "11")
+    desk.move("mover", "--to", "11")
     assert desk.hcrt("compact").stdout == f"job {job} (mover) moved to 00\n"
     desk.write("go", "")
     desk.hcrt("wait", job)
@@ -117,6 +116,19 @@ def test_a_cube_under_mpirun_stops_with_its_queue_kept_and_starts_again(tmp_path
         until(lambda: desk.states("--dir", "d") == {"kept": "done"})
     finally:
         desk.hcrt("stop", "--dir", "d")
+
+
+def test_a_standing_cube_that_dies_comes_back(tmp_path):
+    desk = Desk(tmp_path)
+    with desk.begin("start", "-n", "1", "--foreground") as process:
+        process.stdout.readline()
+        job = submit(desk, *STEPS)
+        signal_all(family(process), signal.SIGKILL)
+        desk.write("go", "")
+        until(lambda: set(desk.states().values()) == {"done"})
+        desk.hcrt("wait", job)
+        process.terminate()
+        assert "starting it again" in finish(process, 0).stdout
 
 
 def test_start_says_why_it_could_not(tmp_path):
