@@ -75,7 +75,10 @@ def _match(launcher: str) -> str:
     output = _output(launcher, "-n", "2", sys.executable, "-c", _PRINT_SIZE)
     if "2" in output.splitlines():
         return "two ranks form one world"
-    cause = "it starts separate processes, not one world" if output.split() == ["1", "1"] else output[-800:]
+    singletons = output.split() == ["1", "1"]
+    cause = (
+        "it starts separate processes, not one world" if singletons else output[-800:] or "no rank answered"
+    )
     raise Refused(f"{launcher} does not suit the library: {cause}\nName the library's own in HCRT_MPIEXEC.")
 
 

@@ -142,3 +142,11 @@ def test_doctor(tmp_path):
     report = Desk(tmp_path).hcrt("doctor").stdout
     assert "MPICH" in report
     assert "Everything works" in report
+
+
+def test_doctor_finds_a_launcher_that_starts_singletons(tmp_path):
+    desk = Desk(tmp_path)
+    desk.write("mpiexec", '#!/bin/sh\n[ "$1" = -n ] && shift 2 && "$@" && "$@"\n')
+    (tmp_path / "mpiexec").chmod(0o755)
+    report = desk.hcrt("doctor", env={"HCRT_MPIEXEC": str(tmp_path / "mpiexec")}, code=1).stdout
+    assert "separate processes" in report
