@@ -1,6 +1,6 @@
 """The allocators: which of the free nodes a job of some size gets."""
 
-from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 
 from hcrt.errors import Refused
@@ -21,6 +21,7 @@ class Allocator:
             dimension: [code(order) for order in islice(extended_orders(dimension), codes)]
             for dimension in {cube.dimension for cube in network.cubes}
         }
+        self.windows = cache(self._list_windows)
 
     def splits(self, size: int) -> bool:
         """Would it rather split a job of this size than keep it waiting?"""
@@ -29,13 +30,6 @@ class Allocator:
     def dimensions(self, size: int) -> list[int]:
         """Return the dimensions of the subcubes that a job gets unless it is split, largest first."""
         return [(size - 1).bit_length()]
-
-    def windows(self, dimension: int) -> Iterator[Subcube]:
-        """List the plain code's windows, which are where jobs are moved to."""
-        for cube in self.network.cubes:
-            if cube.dimension >= dimension:
-                for base, free in self._codes[cube.dimension][0].windows(dimension):
-                    yield Subcube(cube.base | base, free)
 
     def find(self, free: NodeSet, dimension: int) -> Subcube | None:
         """Return the first free subcube that this allocator recognises."""
@@ -65,6 +59,16 @@ class Allocator:
                 free ^= subcube_set(piece)
                 size -= piece.size
         return pieces
+
+    def _list_windows(self, dimension: int) -> dict[Subcube, tuple[int, ...]]:
+        """List the plain code's windows, which are where jobs are moved to, with their nodes."""
+        windows = (
+            Subcube(cube.base | base, free)
+            for cube in self.network.cubes
+            if cube.dimension >= dimension
+            for base, free in self._codes[cube.dimension][0].windows(dimension)
+        )
+        return {window: window.nodes for window in windows}
 
     def _search(self, free: NodeSet, cube_dimension: int, dimension: int) -> Subcube | None:
         for code in self._codes[cube_dimension]:

@@ -19,6 +19,10 @@ def node_set(nodes: Iterable[int]) -> NodeSet:
     return result
 
 
+def members(nodes: NodeSet) -> list[int]:
+    return [node for node, digit in enumerate(reversed(f"{nodes:b}")) if digit == "1"]
+
+
 def subcube_set(subcube: Subcube) -> NodeSet:
     result = 1
     for bit in bits(subcube.free):

@@ -5,7 +5,7 @@ from heapq import heapify, heappop, heappush
 from typing import NamedTuple
 
 from hcrt.schedule.allocators import Allocator
-from hcrt.schedule.nodeset import NodeSet, subcube_set, union
+from hcrt.schedule.nodeset import NodeSet, members, subcube_set, union
 from hcrt.topology.subcube import Subcube, gray, position
 
 WINDOWS_TRIED = 16
@@ -82,8 +82,7 @@ def least_movement(allocator: Allocator, free: NodeSet, tasks: Sequence[Task], s
 class _Window(NamedTuple):
     modules: int  # Of all the tasks that it touches.
     subcube: Subcube
-    nodes: NodeSet
-    tasks: frozenset[int]
+    tasks: set[int]
 
 
 class _Eviction:
@@ -95,17 +94,17 @@ class _Eviction:
         self._tasks = tasks
         self._sizes = [task.subcube.size for task in tasks]
         self._owners = {node: index for index, task in enumerate(tasks) for node in task.subcube.nodes}
-        self._pinned = ~(free | union(task.subcube for task in tasks))
+        self._clearable = {*members(free), *self._owners}
         self._windows: dict[int, list[_Window]] = {}
 
     def windows(self, dimension: int) -> list[_Window]:
         """Return the windows that could be cleared, cheapest first."""
         if dimension not in self._windows:
             windows = []
-            for subcube in self._allocator.windows(dimension):
-                if not (nodes := subcube_set(subcube)) & self._pinned:
-                    touched = frozenset(self._owners[node] for node in subcube.nodes if node in self._owners)
-                    windows.append(_Window(sum(self._sizes[at] for at in touched), subcube, nodes, touched))
+            for subcube, nodes in self._allocator.windows(dimension).items():
+                if self._clearable.issuperset(nodes):
+                    touched = {self._owners[node] for node in nodes if node in self._owners}
+                    windows.append(_Window(self._modules(touched), subcube, touched))
             self._windows[dimension] = sorted(windows, key=lambda window: window.modules)
         return self._windows[dimension]
 
@@ -125,7 +124,7 @@ class _Eviction:
                 evicted.add(task)
                 free |= subcube_set(self._tasks[task].subcube)
                 heappush(homeless, (-self._tasks[task].subcube.dimension, task))
-            reserved |= window.nodes
+            reserved |= subcube_set(window.subcube)
             free &= ~reserved
             if not homeless:
                 return plan
@@ -137,9 +136,9 @@ class _Eviction:
 
     def _cheapest(self, dimension: int, free: NodeSet, allowed: NodeSet, evicted: set[int]) -> _Window | None:
         if vacant := self._allocator.find(free & allowed, dimension):
-            return _Window(0, vacant, subcube_set(vacant), frozenset())
-        return min(
-            (window for window in self.windows(dimension) if not window.nodes & ~allowed),
-            key=lambda window: sum(self._sizes[task] for task in window.tasks - evicted),
-            default=None,
-        )
+            return _Window(0, vacant, set())
+        windows = sorted(self.windows(dimension), key=lambda window: self._modules(window.tasks - evicted))
+        return next((window for window in windows if not subcube_set(window.subcube) & ~allowed), None)
+
+    def _modules(self, tasks: set[int]) -> int:
+        return sum(map(self._sizes.__getitem__, tasks))
