@@ -111,25 +111,10 @@ class Cube(Executor):
         try:
             super().shutdown(cancel_futures=cancel_futures)
         finally:  # Ctrl-C during the wait ends the jobs.
-            self._end()
+            self.close()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> Literal[False]:
-        if isinstance(error, KeyboardInterrupt):
-            self._end()
-        self.shutdown()
-        return False
-
-    def _read_journal(self) -> Ledger:
-        with contextlib.suppress(CubeLost):
-            self._client.ask(Wait([]))  # Once it is answered, every job so far is in the journal.
-        if self._client.rundir.exists():
-            for record in self._journal.read():
-                self._ledger.apply(record)
-        return self._ledger
-
-    def _end(self) -> None:
+    def close(self) -> None:
+        """End the launch at once, with every job that it still has. Their futures raise CubeLost."""
         self._closed = True
         with self._ending:
             atexit.unregister(self._at_exit)
@@ -141,11 +126,27 @@ class Cube(Executor):
                 if self._temporary:  # The host removes it, unless it has been killed.
                     shutil.rmtree(self.dir, ignore_errors=True)
 
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> Literal[False]:
+        if isinstance(error, KeyboardInterrupt):
+            self.close()
+        self.shutdown()
+        return False
+
+    def _read_journal(self) -> Ledger:
+        with contextlib.suppress(CubeLost):
+            self._client.ask(Wait([]))  # Once it is answered, every job so far is in the journal.
+        if self._client.rundir.exists():
+            for record in self._journal.read():
+                self._ledger.apply(record)
+        return self._ledger
+
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
             # A script's jobs are waited for, as by any executor; not so after Ctrl-C, nor a notebook's.
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or "ipykernel" in sys.modules:
-                self._end()
+                self.close()
             self.shutdown()
 
 

@@ -133,7 +133,7 @@ def _as_python(spawn: Spawn) -> PythonCommand | None:
     name, *words = spawn.hire.argv
     program = _find(name, spawn)
     if program and not _PYTHON.fullmatch(os.path.basename(program)) and (shebang := _shebang(program)):
-        name, *words = [*shebang, name if "/" in name else program, *words]
+        name, words = shebang[0], [*shebang[1:], name if "/" in name else program, *words]
         program = _find(name, spawn)
     if not (program and spawn.hire.world and _PYTHON.fullmatch(os.path.basename(program))):
         return None
