@@ -103,14 +103,17 @@ def eight_nodes():
     def measure():
         fabric, nodes = ranks.fabric, ranks.network.nodes
         show("64 MiB to 8 nodes, pickled bcast", pickled)
-        for tree in ("binomial", "yoon"):
 
-            def share(done, tree=tree):
-                fabric.broadcast(nodes, b"", ranks.blob, tree=tree, done=done)
+        def share(tree):
+            return ranks.acknowledged(
+                lambda done: fabric.broadcast(nodes, b"", ranks.blob, tree=tree, done=done), 1
+            )
 
-            first, later = ranks.acknowledged(share, 1), ranks.acknowledged(share, 15)
-            if tree == "binomial":
-                show("64 MiB to 8 nodes, into new memory", first, f"{pickled / first:.1f}x as fast")
+        first = share(None)
+        show("64 MiB to 8 nodes, into new memory", first, f"{pickled / first:.1f}x as fast")
+        rounds = [{tree: share(tree) for tree in ("binomial", "yoon")} for _ in range(21)]
+        for tree in rounds[0]:
+            later = statistics.median(times[tree] for times in rounds)
             show(f"64 MiB to 8 nodes, {tree} tree", later, f"{pickled / later:.1f}x as fast")
         latency = ranks.acknowledged(lambda done: fabric.send(7, b"", b"x", done=done), 2000) / 6
         show("1 byte over three hops, fabric, for each hop", latency)

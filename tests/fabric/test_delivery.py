@@ -1,6 +1,8 @@
 """The delivery code under seeded loss, delay and faults, without MPI."""
 
+import json
 from itertools import pairwise, permutations
+from pathlib import Path
 
 import networkx
 import pytest
@@ -16,6 +18,7 @@ from tests.fabric.simulation import Simulation
 NETWORKS = [("hypercube", 16), ("hypercube", 11), ("torus-cube:3x3x2", None), ("tree-cube:3", None)]
 WAYS = ["single", "redundant", "kini"]
 SIZES = [0, 1, INLINE, INLINE + 1, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK + INLINE + 1]
+KINI = json.loads((Path(__file__).parents[1] / "vectors/kini_torus_hypercube.json").read_text())
 DISCOVERY = (router.SILENT_TICKS + 2) * TICK_SECONDS
 
 
@@ -37,6 +40,22 @@ def test_the_default_route_is_the_papers():
     simulation.send(0b1010, 0b0001)
     simulation.run()
     assert simulation.outcomes[0b1010, 0b0001][0].paths == [[0b1010, 0b0010, 0b0011, 0b0001]]
+
+
+@pytest.mark.parametrize("row", KINI["table1"] + KINI["table2"])
+def test_messages_by_kinis_route_take_the_paths_of_the_papers_tables(row):
+    simulation = Simulation("torus-cube:2x2x8")
+    parse = simulation.network.parse_node
+    simulation.broken = dict.fromkeys(map(parse, row["faulty"]), False)
+    simulation.wait(DISCOVERY)
+    ends = parse(row["source"]), parse(row["destination"])
+    simulation.send(*ends, way="kini")
+    simulation.run()
+    [outcome] = simulation.outcomes[ends]
+    if row["path"] is None:
+        assert isinstance(outcome, Unreachable)
+    else:
+        assert outcome.paths == [list(map(parse, row["path"]))]
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -87,6 +87,18 @@ def test_a_node_sends_to_itself_and_refuses_nonsense(node):
         node.fabric.broadcast([0], b"", b"", tree="oak")
 
 
+def test_a_node_declared_down_is_avoided_until_it_is_up(node):
+    source, frozen, target = 0b0000, 0b0001, 0b0011
+    for tell in (lambda: node.fabric.node_down(frozen, for_good=False), lambda: node.fabric.node_up(frozen)):
+        tell()
+        node.rank.meet()
+        if node.address == source:
+            node.send(target, b"")
+        node.finish()
+    if node.address == source:
+        assert [frozen in receipt.paths[0] for receipt in node.outcomes] == [False, True]
+
+
 @pytest.mark.parametrize("corrupt", [False, True])
 def test_three_silent_faults_in_mid_transfer_lose_nothing(node, corrupt):
     broken, faults = 0b0101, [(0b0101,), (0b0100, 0b0110), (0b0010, 0b0011)]
