@@ -197,6 +197,7 @@ class Crews:
                 settings | env | {"HCRT_RANK": str(rank)},
                 sorted(cpus) if cores > 1 else [],
                 crew.key is not None,
+                (roster.network.spec, roster.network.size),
             )
             host.courier.send(receiver, hire)
         return crew

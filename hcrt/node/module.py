@@ -26,6 +26,7 @@ from hcrt.wire.control import (
     HoldAt,
     ModuleMessage,
     Output,
+    Pace,
     Report,
     Save,
     Saved,
@@ -33,6 +34,8 @@ from hcrt.wire.control import (
 )
 from hcrt.wire.environment import with_job_defaults
 from hcrt.wire.loop import Timer
+from hcrt.wire.mail import Post, Taken
+from hcrt.wire.requests import Message
 from hcrt.wire.spawning import Descriptors, Signal, Spawn
 
 if TYPE_CHECKING:
@@ -125,6 +128,7 @@ class Module:
         self.node.tell(Gone(self.crew, self._pmi.finalised))
         self._dismissed = True
         self._safe_points.close()
+        self.node.inbox.close(self.crew)
         for timer in filter(None, (self._look_timer, self._kill_timer)):
             timer.cancel()
         for fd in (self._spool, self._tickets, self._ticket_office):
@@ -140,18 +144,25 @@ class Module:
         self.channel.send(batch, shares)
         self._look_again(_FIRST_LOOK)
 
-    def _hear(self, tidings: ModuleMessage, blobs: Sequence[Blob] = ()) -> None:
+    def _hear(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
         match tidings:
             case Report():
                 if tidings.idle and self._look_timer:
                     self._look_timer.cancel()
                     self._take_back_tickets()
                     self._seen_running = 0
+                    self.node.inbox.close(self.crew)
                 self._report(tidings, blobs)
             case Failed(crew=0):  # A script's own account, which its abort or exit will bear out.
                 self._failure = tidings
             case Failed():
                 self._fail(self._failure or tidings)
+            case Post():
+                self.node.outbox.post(self.channel, tidings, blobs)
+            case Taken():
+                self.node.inbox.taken(self.crew, tidings)
+            case Pace():  # The job has entered its first loop, which the host should know at once.
+                self._look_now()
             case Saved():
                 self._safe_points.saved(tidings, blobs)
             case _:
@@ -172,6 +183,10 @@ class Module:
         self._look_timer = self.node.loop.after(seconds, lambda: self._look(seconds))
 
     def _look(self, waited: float) -> None:
+        self._look_now()
+        self._look_again(min(2 * waited, _LONGEST_LOOK) if self.page[slots.JOB] else _FIRST_LOOK)
+
+    def _look_now(self) -> None:
         report = Report(self.crew)
         job, since = self.page[slots.JOB], self.page[slots.SINCE]
         if job:
@@ -181,7 +196,6 @@ class Module:
             report.elapsed = (time.monotonic_ns() - since) / 1e9
         self._report(report)
         self._safe_points.report_pace()
-        self._look_again(min(2 * waited, _LONGEST_LOOK) if job else _FIRST_LOOK)
 
     def _take_back_tickets(self) -> int:
         were_out, self._tickets_out = self._tickets_out, False

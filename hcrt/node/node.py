@@ -9,7 +9,9 @@ from hcrt.fabric.courier import Courier
 from hcrt.fabric.fabric import Delivery, Fabric
 from hcrt.fabric.links import Links
 from hcrt.node.forks import ForkServer
+from hcrt.node.inbox import Inbox
 from hcrt.node.module import Module
+from hcrt.node.outbox import Outbox
 from hcrt.node.probes import probe
 from hcrt.node.shares import Shares
 from hcrt.topology.faults import Faults
@@ -30,6 +32,7 @@ from hcrt.wire.control import (
     Restore,
 )
 from hcrt.wire.loop import Callback, Loop
+from hcrt.wire.mail import Located, Parcels, Taken
 from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST, Roster
 from hcrt.wire.spawning import Exited
@@ -37,7 +40,7 @@ from hcrt.wire.spawning import Exited
 BEAT_PERIOD = 1.0
 _BACKLOG_LIMIT = 1 << 20
 
-_decode_header = msgspec.msgpack.Decoder(Hold | Restore | Probe).decode
+_decode_header = msgspec.msgpack.Decoder(Hold | Restore | Probe | Parcels | Taken).decode
 
 
 class Node:
@@ -48,6 +51,7 @@ class Node:
         self.address = roster.nodes[roster.rank]
         self.modules: dict[int, Module] = {}
         self.shares = Shares(self)
+        self.inbox, self.outbox = Inbox(self), Outbox(self)
         self.fabric = Fabric(
             loop, links, roster.network, self.address, roster.ranks, self._deliver, self._on_faults
         )
@@ -87,7 +91,10 @@ class Node:
             case NodeNews(node, up=True):
                 self.fabric.node_up(node)
             case NodeNews(node, for_good=for_good):
+                self.outbox.lose(node)
                 self.fabric.node_down(node, for_good)
+            case Located():
+                self.outbox.located(order)
             case Probe():
                 probe(self, order)
             case Inject():
@@ -103,6 +110,10 @@ class Node:
         match header := _decode_header(delivery.header):
             case Hold():
                 self.shares.arrived(header.share, Blob.of(delivery.body))
+            case Parcels():
+                self.inbox.arrive(header, delivery)
+            case Taken():
+                self.outbox.taken(header)
             case Restore():
                 self._obey(HOST, header, [Blob.of(delivery.body)])
 

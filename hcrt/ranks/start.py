@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import msgspec
 
 from hcrt.errors import Refused
-from hcrt.fabric.environment import MPI_ENVIRONMENT
+from hcrt.fabric.environment import mpi_environment
 from hcrt.node.forks import ForkServer
 from hcrt.ranks.keeper import ENDED_WELL, JOINED, READY, STOP_SIGNALS, WRONG_LAUNCHER, Owner
 from hcrt.topology.network import parse_network
@@ -165,7 +165,7 @@ def _initialise_mpi() -> Any:
     env = os.environ
     if env.get("MPI_LOCALNRANKS") == env.get("PMI_SIZE") and not chooses_network(env):
         env.update(LOOPBACK_NETWORK if system.has_loopback_network() else {"UCX_TLS": "self,sm"})
-    for name, value in MPI_ENVIRONMENT.items():
+    for name, value in mpi_environment(int(env.get("MPI_LOCALNRANKS", 1))).items():
         env.setdefault(name, value)
     from mpi4py import MPI
 

@@ -40,15 +40,22 @@ class Blob:
     def allocate(cls, size: int) -> Self:
         """Return a blob of undefined content, to be filled through `view`."""
         with _pool_lock:
-            file = next((file for file in _pool if file.is_free_for(size)), None) or _File(size)
-            blob = cls.open(os.getpid(), file.fd, size)
-            file.used = time.monotonic()
-            blob.view = memoryview(file.memory)[:size]
-            if file not in _pool and LARGE <= size <= _POOL_BYTES:
+            if file := next((file for file in _pool if file.is_free_for(size)), None):
+                return cls._lend(file, size)
+        blob = cls._lend(file := _File(size), size)  # Slow, so other threads must not wait for it.
+        if LARGE <= size <= _POOL_BYTES:
+            with _pool_lock:
                 _pool.append(file)
                 while len(_pool) > _POOL_FILES or sum(len(kept.memory) for kept in _pool) > _POOL_BYTES:
                     del _pool[0]
-            return blob
+        return blob
+
+    @classmethod
+    def _lend(cls, file: "_File", size: int) -> Self:
+        blob = cls.open(os.getpid(), file.fd, size)
+        blob.view = memoryview(file.memory)[:size]
+        file.used = time.monotonic()
+        return blob
 
     @classmethod
     def of(cls, data: "bytes | memoryview | Self") -> Self:
@@ -100,3 +107,13 @@ def trim_pool() -> bool:
     with _pool_lock:
         _pool[:] = [file for file in _pool if time.monotonic() - file.used < POOL_SECONDS]
         return bool(_pool)
+
+
+def _start_afresh() -> None:
+    """A forked child must not fill the files that its parent fills."""
+    global _pool_lock
+    _pool_lock = threading.Lock()
+    _pool.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from hcrt.schedule.records import Function
 from hcrt.wire.channel import encode
+from hcrt.wire.mail import Cleared, Locate, Located, Mail, Post, Posted, Taken
 from hcrt.wire.requests import Message, Payload
 
 # A safe point is `loop number << STEP_BITS | step`, with a job's `iterate` loops numbered from 1.
@@ -38,6 +39,7 @@ class Hire(ModuleMessage):
     env: dict[str, str]
     cpus: list[int]
     reusable: bool
+    network: tuple[str, int]  # Its specification and size.
 
 
 class Assignment(Struct, array_like=True, gc=False):
@@ -129,7 +131,23 @@ class Quit(Message):
 
 
 Order = (
-    Hire | Batch | Dismiss | Fenced | HoldAt | Save | Restore | Hold | Drop | NodeNews | Probe | Inject | Quit
+    Hire
+    | Batch
+    | Dismiss
+    | Fenced
+    | HoldAt
+    | Save
+    | Restore
+    | Hold
+    | Drop
+    | NodeNews
+    | Probe
+    | Inject
+    | Quit
+    | Located
+    | Mail
+    | Posted
+    | Cleared
 )
 
 
@@ -258,6 +276,9 @@ Tidings = (
     | Waiting
     | Restored
     | Want
+    | Locate
+    | Post
+    | Taken
     | Probed
     | Beat
     | FaultView

@@ -14,8 +14,8 @@ _MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel(R) MPI")
 _libc = ctypes.CDLL(None)
 
 
-def die_with_parent() -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+def die_with_parent(wanted: bool = True) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0, 0, 0, 0)
 
 
 def adopt_orphans() -> None:

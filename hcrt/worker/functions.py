@@ -106,6 +106,7 @@ class Worker:
         if os.getpid() != self._pid:  # A child that the job forked has come back here.
             os._exit(bool(outcome.error))
         node.progress = None
+        node.mail.clear()
         outcome.ended = time.time()
         self._await_output()
         node.page[slots.SINCE] = 0

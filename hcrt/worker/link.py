@@ -5,6 +5,7 @@ import select
 import socket
 import sys
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,14 @@ from hcrt.wire import page as slots
 from hcrt.wire.blob import POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import NEVER, STEP_BITS, Hire, HoldAt, Order
+from hcrt.wire.mail import Cleared, Mail, Posted
 from hcrt.wire.requests import Message
 from hcrt.wire.spawning import WORKER_FDS
 
 if TYPE_CHECKING:
     from hcrt.worker.progress import Progress
+
+_LONGEST_NAP = 0.02
 
 
 class Link:
@@ -30,6 +34,7 @@ class Link:
         self.page = slots.map_page(WORKER_FDS.page)
         self.hold = HoldAt(self.hire.crew, 0, NEVER)  # The latest such order.
         self.progress: Progress | None = None  # Of the job that is running.
+        self.mail: deque[tuple[Mail | Posted | Cleared, list[Blob]]] = deque()  # Not yet looked at.
         os.register_at_fork(after_in_child=_disown)
 
     def send(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
@@ -38,16 +43,28 @@ class Link:
     def pending(self) -> bool:
         return self._channel.buffered or bool(self._poll.poll(0))
 
+    def wait(self, deadline: float | None) -> bool:
+        """Wait for an order, completing meanwhile the MPI sends that peers may be waiting for."""
+        began = time.monotonic()
+        while not (self._channel.buffered or self._poll.poll(0)):
+            now = time.monotonic()
+            if deadline is not None and now >= deadline:
+                return False
+            poke_mpi()
+            self._poll.poll(1000 * min((now - began) / 16 + 0.001, _LONGEST_NAP))
+        return True
+
     def receive(self, *, serve_mpi: bool = False) -> tuple[Any, list[Blob]]:
-        """Wait for an order. With `serve_mpi`, go on completing the sends that peers may be waiting for."""
-        while not self._channel.buffered and not self._poll.poll(1 if serve_mpi else 1000 * POOL_SECONDS):
-            if serve_mpi:
-                poke_mpi()
-            elif not trim_pool():
-                break
+        """Return the next order. With `serve_mpi`, wait for it as `wait` does."""
+        if serve_mpi:
+            self.wait(None)
+        while not self._channel.buffered and not self._poll.poll(1000 * POOL_SECONDS) and trim_pool():
+            pass
         order, blobs = self._channel.receive()
         if isinstance(order, HoldAt):
             self.hold = order
+        elif self.progress and isinstance(order, Mail | Posted | Cleared):
+            self.mail.append((order, blobs))
         return order, blobs
 
     def begin(self, job: int) -> None:

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hcrt.wire import page as slots
-from hcrt.wire.control import STEP_BITS, HoldAt, Position, Restore, Restored, Save, Saved, Waiting
+from hcrt.wire.control import STEP_BITS, HoldAt, Pace, Position, Restore, Restored, Save, Saved, Waiting
 from hcrt.worker import census, generators
 from hcrt.worker.causes import describe
 from hcrt.worker.link import Link
+from hcrt.worker.mailbox import Letters, Mailbox
 from hcrt.worker.snapshot import Snapshot, estimate_size, freeze, thaw
 
 # A job that is entered again gets its finished loops' results from copies, which are kept up to this much.
@@ -40,8 +41,14 @@ class Progress:
         self._obstacle = ""  # Why no state of this job can be saved any more.
         self._finished = snapshot.finished if snapshot else []
         self._mark = snapshot.mark if snapshot else mark()
+        self._mailbox = Mailbox(node, snapshot.letters or Letters()) if snapshot else None
         if snapshot:
             generators.rewind(snapshot.mark)
+
+    def open_mailbox(self) -> Mailbox:
+        self._mailbox = self._mailbox or Mailbox(self._node, None)
+        self._mailbox.inside_loop = self._inside
+        return self._mailbox
 
     def can_enter(self) -> bool:
         """A loop inside a step, or in another thread, is just a loop."""
@@ -67,6 +74,8 @@ class Progress:
             page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, steps or 0
             page[slots.STATE_BYTES] = estimate_size(state) + self._kept_bytes
             page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
+            if self._loops == 1 and not resumed:
+                self._node.send(Pace(self._node.hire.crew, page[slots.JOB], True))
             # `until` was asked before the state was saved, and may be collective or count its calls.
             while point < last_point and (resumed or not (until and until(state))):
                 resumed = False
@@ -120,6 +129,7 @@ class Progress:
         # Until the host says so, the old module may be the one that goes on.
         while not isinstance(node.receive(serve_mpi=True)[0], HoldAt):
             pass
+        self.open_mailbox().resume()
         return snapshot.point, state
 
     def _hold(self, point: int, state: object) -> None:
@@ -136,9 +146,12 @@ class Progress:
         saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
         if census.current and census.current.has_traffic():
             saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
+        letters = self._mailbox.letters if self._mailbox else None
+        if letters and letters.replay is None:
+            saved.error = "has received more through hcrt.net outside its loops than can be kept for a replay"
         if not saved.error:
             try:
-                blobs = [Snapshot(self._mark, point, self._finished, freeze(state)).pack()]
+                blobs = [Snapshot(self._mark, point, self._finished, freeze(state), letters).pack()]
                 saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
             except Exception as error:
                 saved.error = describe(error, "has a state that cannot be pickled:")

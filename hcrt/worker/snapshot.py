@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hcrt.wire import pickles
 from hcrt.wire.blob import Blob
 from hcrt.worker import generators
+from hcrt.worker.mailbox import Letters
 
 Frozen = Sequence[pickles.Part]
 
@@ -19,19 +20,20 @@ class Snapshot(NamedTuple):
     point: int
     finished: list[Frozen]  # What each earlier loop returned.
     state: Frozen
+    letters: Letters | None
     source: Blob | None = None  # Owns the memory that `state` lies in.
 
     def pack(self) -> Blob:
         groups = [*self.finished, self.state]
-        heading = pickle.dumps((self.mark, self.point, [len(group) for group in groups]))
+        heading = pickle.dumps((self.mark, self.point, self.letters, [len(group) for group in groups]))
         return pickles.pack([heading, *itertools.chain.from_iterable(groups)])
 
     @classmethod
     def unpack(cls, blob: Blob) -> "Snapshot":
         parts = iter(pickles.unpack(blob.view))
-        mark, point, counts = pickle.loads(next(parts))
+        mark, point, letters, counts = pickle.loads(next(parts))
         *finished, state = (list(itertools.islice(parts, count)) for count in counts)
-        return cls(mark, point, [[bytes(part) for part in group] for group in finished], state, blob)
+        return cls(mark, point, [[bytes(part) for part in group] for group in finished], state, letters, blob)
 
 
 class _StatePickler(pickles.Pickler):
