@@ -136,7 +136,6 @@ def test_ctrl_c_ends_a_start_that_hangs(desk):
         processes = family(process)
         process.send_signal(signal.SIGINT)
         assert "before it was ready" in finish(process, 3).stderr
-    desk.write("go", "")
     assert all_ended(processes)
 
 
