@@ -44,8 +44,10 @@ class Inbox:
         self._untaken[crew].discard((taken.origin, taken.serial))
         self._answer(taken)
 
-    def close(self, crew: int) -> None:
+    def close(self, crew: int, running: int = 0) -> None:
         """The module's job has ended here, so its letters go back to be addressed anew."""
+        if running:
+            return
         for origin, serial in self._untaken.pop(crew, ()):
             self._answer(Taken(origin, serial, bounced=True))
 

@@ -11,7 +11,19 @@ from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Coverage, Receipt
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
-from hcrt.wire.mail import Addressee, Cleared, Letter, Locate, Located, Parcel, Parcels, Post, Posted, Taken
+from hcrt.wire.mail import (
+    Addressee,
+    Cleared,
+    ForNode,
+    Letter,
+    Locate,
+    Located,
+    Parcel,
+    Parcels,
+    Post,
+    Posted,
+    Taken,
+)
 
 if TYPE_CHECKING:
     from hcrt.node.node import Node
@@ -51,6 +63,13 @@ class Outbox:
         letters = {next(self._serials): letter for letter in post.letters}
         body = blobs[0] if isinstance(post.body, int) else post.body
         self._send(_Sending(letters, body, post.mode, channel, not post.again))
+
+    def obey(self, order: ForNode, blobs: Sequence[Blob]) -> None:
+        if isinstance(order, Located):
+            self.located(order)
+
+    def close(self, crew: int, running: int = 0) -> None:
+        pass
 
     def located(self, answer: Located) -> None:
         if answer.address:

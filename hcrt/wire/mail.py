@@ -77,14 +77,27 @@ class Cleared(Message):
     number: int
 
 
-class Locate(Message):
+class ForHost(Message):
+    pass
+
+
+class ForNode(Message):
+    pass
+
+
+class Locate(ForHost):
     to: Addressee
 
 
-class Located(Message):
+class Located(ForNode):
     """The host's answer: an address, an error, or neither if the job has not begun."""
 
     to: Addressee
     address: tuple[int, int, int] | None = None  # Node, crew and job.
     error: str = ""
     may_come: bool = False  # There is no such job, but one may yet be submitted.
+
+
+ForWorker = Mail | Posted | Cleared
+MailOrder = Located | ForWorker
+MailTidings = Locate | Post | Taken
