@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from hcrt.host.crews import Crew, attempt_of, folder_of
 from hcrt.schedule.ledger import Job
-from hcrt.schedule.records import Function
+from hcrt.schedule.records import Command, Function
 from hcrt.wire.blob import LARGE, Blob
+from hcrt.wire.calls import as_result
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Assignment, Batch
 from hcrt.wire.requests import Payload
@@ -34,17 +35,26 @@ class Calls:
         self._needed_by: defaultdict[int, list[PendingCall]] = defaultdict(list)
 
     def await_input(self, call: PendingCall, job: int, known: Pickle | None) -> None:
+        needed = self._host.ledger.jobs[job]
         if known is None and job in self.values:
             known = self.values[job][0]
+        if known is None and needed.state == "done" and isinstance(needed.task, Command):
+            known = self._log_of(job)
         if known is not None:
             call.inputs[job] = known
-        elif self._host.ledger.jobs[job].ended is None:
+        elif needed.ended is None:
             self._needed_by[job].append(call)
 
     def succeeded(self, job: int, values: list[Pickle]) -> None:
         self.values[job] = values
         for call in self._needed_by.pop(job, ()):
             call.inputs[job] = values[0]
+
+    def command_succeeded(self, job: int) -> None:
+        if calls := self._needed_by.pop(job, None):
+            log = self._log_of(job)
+            for call in calls:
+                call.inputs[job] = log
 
     def close(self, job: int) -> list[Pickle]:
         """Forget a job that has ended, and return its results or its exception."""
@@ -80,3 +90,7 @@ class Calls:
         cwd = folder_of(jobs[0], self._host.context_of(jobs[0]))
         crew.order(Batch(crew.id, len(assignments), encode(assignments), cwd, [*shares, *crew.shares]))
         return len(assignments)
+
+    def _log_of(self, job: int) -> bytes:
+        log = self._host.recorder.rundir.log(job)
+        return as_result(log.read_bytes() if log.exists() else b"")

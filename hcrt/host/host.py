@@ -9,9 +9,9 @@ from hcrt.fabric.links import Links
 from hcrt.host.calls import Calls
 from hcrt.host.crews import Crews
 from hcrt.host.desk import Desk
-from hcrt.host.directory import Directory
 from hcrt.host.moves import Migration
 from hcrt.host.network import NetworkLog
+from hcrt.host.post import PostOffice
 from hcrt.host.recorder import Recorder
 from hcrt.host.run import Run
 from hcrt.host.shares import Shares
@@ -24,7 +24,7 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Beat, FaultView, ModuleMessage, NodeNews, Probed, Quit, Tidings, Want
 from hcrt.wire.loop import Callback, Loop, Timer
-from hcrt.wire.mail import Locate
+from hcrt.wire.mail import ForHost
 from hcrt.wire.requests import Message, Settings
 from hcrt.wire.roster import Roster
 
@@ -58,7 +58,7 @@ class Host:
         self.watch = Watch(self)
         self.desk = Desk(self)
         self._network_log = NetworkLog(self)
-        self._directory = Directory(self)
+        self._post_office = PostOffice(self)
         self._temporary = settings.temporary
         self._own_context = Context(now, 0, os.getcwd())
         self._replan: Timer | None = None
@@ -98,6 +98,7 @@ class Host:
         self._network_log.flush()
         self.scheduler.stop(time.time(), self.stopping)
         self._settle()
+        self._post_office.close()
 
     def stop(self, reason: str) -> None:
         self.stopping = self.stopping or reason
@@ -138,8 +139,8 @@ class Host:
                 self._network_log.hear(self.roster.nodes[rank], tidings)
             case Want():
                 self.shares.resend(tidings.share, self.roster.nodes[rank])
-            case Locate():
-                self.courier.send(rank, self._directory.locate(tidings.to))
+            case ForHost():
+                self._post_office.hear(rank, tidings, blobs)
             case Probed():
                 self.desk.steering.probed(self.roster.nodes[rank], tidings)
 

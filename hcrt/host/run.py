@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hcrt.host.calls import Pickle
@@ -98,6 +98,11 @@ class Run:
     def can_pause(self) -> bool:
         looping = self.pace is not None and self.pace.looping
         return looping and len(self._outcomes) == 1 and not self.crew.dismissed
+
+    @property
+    def returned(self) -> Collection[int]:
+        """The ranks of the running job that have reached their end."""
+        return self._stragglers.returned if self._stragglers else ()
 
     @property
     def is_saving(self) -> bool:
@@ -207,7 +212,9 @@ class Run:
             self.host.scheduler.pinned(job.id)
             return
         delay = pace.step_seconds + pace.prelude_seconds  # A move waits for the one and repeats the other.
-        self.host.scheduler.movable(time.time(), job.id, pace.state_bytes, delay, pace.seconds_left)
+        self.host.scheduler.movable(
+            time.time(), job.id, pace.state_bytes, delay, pace.seconds_left, pace.embedded
+        )
         self.checkpointer = self.checkpointer or Checkpointer(self, job)
         self.checkpointer.save_if_due()
 
@@ -248,6 +255,7 @@ class Run:
                 host.calls.values[failure.job] = [failure.error]
                 host.recorder.discard_checkpoints(failure.job)  # They may hold the cause.
         elif self.is_command and not self.crew.dismissed:
+            host.calls.command_succeeded(self._batch[0])
             host.scheduler.finished(now, self.grant.id, self._batch[0], "done", "", 0)
         host.crews.leave(self.crew)
         self._release()

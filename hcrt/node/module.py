@@ -117,6 +117,7 @@ class Module:
         for pipe in (self._stdout, self._stderr):
             self.node.loop.unwatch(pipe.fd)
             pipe.close()
+        self._close_mail(0)
         self._report(Report(self.crew))
         if self._failure:
             self._fail(self._failure)
@@ -128,7 +129,6 @@ class Module:
         self.node.tell(Gone(self.crew, self._pmi.finalised))
         self._dismissed = True
         self._safe_points.close()
-        self.node.inbox.close(self.crew)
         for timer in filter(None, (self._look_timer, self._kill_timer)):
             timer.cancel()
         for fd in (self._spool, self._tickets, self._ticket_office):
@@ -151,7 +151,6 @@ class Module:
                     self._look_timer.cancel()
                     self._take_back_tickets()
                     self._seen_running = 0
-                    self.node.inbox.close(self.crew)
                 self._report(tidings, blobs)
             case Failed(crew=0):  # A script's own account, which its abort or exit will bear out.
                 self._failure = tidings
@@ -163,7 +162,10 @@ class Module:
                 self.node.inbox.taken(self.crew, tidings)
             case Pace():  # The job has entered its first loop, which the host should know at once.
                 self._look_now()
-            case Saved():
+            case Saved():  # All that it has written must reach the log before its successor writes.
+                for pipe in self._open_pipes:
+                    pipe.read()
+                    pipe.flush()
                 self._safe_points.saved(tidings, blobs)
             case _:
                 self.node.tell(tidings)
@@ -176,8 +178,15 @@ class Module:
         if report.outcomes:
             self._stdout.flush_if_returned()
             self._stderr.flush_if_returned()
+        if report.outcomes or report.idle:
+            self._close_mail(self.page[slots.JOB] if self.page[slots.SINCE] else 0)
         if report.outcomes or report.idle or report.running or report.unstarted:
             self.node.tell(report, blobs)
+
+    def _close_mail(self, running: int) -> None:
+        """The host must have an ended job's last letters before it hears of the end."""
+        self.node.inbox.close(self.crew, running)
+        self.node.outbox.close(self.channel, running)
 
     def _look_again(self, seconds: float) -> None:
         self._look_timer = self.node.loop.after(seconds, lambda: self._look(seconds))

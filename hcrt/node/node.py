@@ -32,7 +32,7 @@ from hcrt.wire.control import (
     Restore,
 )
 from hcrt.wire.loop import Callback, Loop
-from hcrt.wire.mail import Located, Parcels, Taken
+from hcrt.wire.mail import ForNode, Parcels, Taken
 from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST, Roster
 from hcrt.wire.spawning import Exited
@@ -80,9 +80,7 @@ class Node:
             case Hire():
                 self.modules[order.crew] = Module(self, order)
             case ModuleMessage():
-                if module := self.modules.get(
-                    order.crew
-                ):  # It may have ended while the order was on its way.
+                if module := self.modules.get(order.crew):  # It may have ended meanwhile.
                     module.obey(order, blobs)
             case Hold():
                 self.shares.hold(order, blobs)
@@ -93,8 +91,8 @@ class Node:
             case NodeNews(node, for_good=for_good):
                 self.outbox.lose(node)
                 self.fabric.node_down(node, for_good)
-            case Located():
-                self.outbox.located(order)
+            case ForNode():
+                self.outbox.obey(order, blobs)
             case Probe():
                 probe(self, order)
             case Inject():

@@ -14,6 +14,11 @@ def result_of(job: int) -> Any:
     return results[job]()
 
 
+def as_result(log: bytes) -> bytes:
+    """Return what `result_of` opens for a command, whose result is its log."""
+    return pickle.dumps(log)
+
+
 def shared(share: int) -> Any:
     return shares[share]()
 

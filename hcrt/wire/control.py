@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from hcrt.schedule.records import Function
 from hcrt.wire.channel import encode
-from hcrt.wire.mail import Cleared, Locate, Located, Mail, Post, Posted, Taken
+from hcrt.wire.mail import MailOrder, MailTidings
 from hcrt.wire.requests import Message, Payload
 
 # A safe point is `loop number << STEP_BITS | step`, with a job's `iterate` loops numbered from 1.
@@ -144,10 +144,7 @@ Order = (
     | Probe
     | Inject
     | Quit
-    | Located
-    | Mail
-    | Posted
-    | Cleared
+    | MailOrder
 )
 
 
@@ -210,6 +207,7 @@ class Pace(ModuleMessage):
     step_seconds: float = 0.0
     seconds_left: float | None = None
     prelude_seconds: float = 0.0
+    embedded: bool = False  # It relies on which of its nodes are neighbours.
 
 
 class Position(ModuleMessage):
@@ -276,9 +274,7 @@ Tidings = (
     | Waiting
     | Restored
     | Want
-    | Locate
-    | Post
-    | Taken
+    | MailTidings
     | Probed
     | Beat
     | FaultView

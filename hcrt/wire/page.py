@@ -10,8 +10,10 @@ LOOP_SINCE = 4  # When the `iterate` loop was entered; 0 outside one.
 FIRST_STEP = 5  # The step at which it was entered.
 STEPS = 6  # The step at which it ends; 0 if only `until` knows.
 STATE_BYTES = 7
+PRELUDE = 8  # Nanoseconds that the job has spent outside its loops, which a move spends again.
+EMBEDDED = 9  # The last job that called `hcrt.net.embed`.
 
-SIZE = 64
+SIZE = 80
 
 
 def map_page(fd: int) -> memoryview:

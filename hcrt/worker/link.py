@@ -13,7 +13,7 @@ from hcrt.wire import page as slots
 from hcrt.wire.blob import POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import NEVER, STEP_BITS, Hire, HoldAt, Order
-from hcrt.wire.mail import Cleared, Mail, Posted
+from hcrt.wire.mail import ForWorker
 from hcrt.wire.requests import Message
 from hcrt.wire.spawning import WORKER_FDS
 
@@ -34,7 +34,7 @@ class Link:
         self.page = slots.map_page(WORKER_FDS.page)
         self.hold = HoldAt(self.hire.crew, 0, NEVER)  # The latest such order.
         self.progress: Progress | None = None  # Of the job that is running.
-        self.mail: deque[tuple[Mail | Posted | Cleared, list[Blob]]] = deque()  # Not yet looked at.
+        self.mail: deque[tuple[ForWorker, list[Blob]]] = deque()  # Not yet looked at.
         os.register_at_fork(after_in_child=_disown)
 
     def send(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
@@ -63,7 +63,7 @@ class Link:
         order, blobs = self._channel.receive()
         if isinstance(order, HoldAt):
             self.hold = order
-        elif self.progress and isinstance(order, Mail | Posted | Cleared):
+        elif self.progress and isinstance(order, ForWorker):
             self.mail.append((order, blobs))
         return order, blobs
 
