@@ -181,7 +181,7 @@ class Host:
             for record in records:
                 if type(record) is Ended:
                     self.desk.announce_end(record)
-                    if self.ledger.jobs[record.id].checkpoint is not None and record.state in _NO_RESUMING:
+                    if record.state in _NO_RESUMING:
                         recorder.discard_checkpoints(record.id)
                 elif type(record) is Requeued:
                     recorder.remark(record.id, f"queued again: {record.reason or 'by hcrt resume --failed'}")

@@ -41,8 +41,8 @@ _OPEN_MPI = (
     "the program is built with Open MPI, whose ranks hcrt cannot start: "
     'set launcher = "mpirun -n {ranks}" with that MPI\'s mpirun, or build it with MPICH'
 )
-# A batch system's SIGTERM can reach a worker before the host, and is then no failure of the job.
-_SIGTERM_DOUBT = 0.3
+# A signal to the whole launch can reach a worker before the host, and is then no failure of the job.
+_SIGNAL_DOUBT = 0.3
 
 
 class Failure(NamedTuple):
@@ -51,6 +51,10 @@ class Failure(NamedTuple):
     reason: str
     exit_code: int | None = None
     error: Pickle = b""
+
+    @property
+    def came_from_outside(self) -> bool:
+        return self.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 class Run:
@@ -133,8 +137,8 @@ class Run:
                 job = tidings.job if tidings.job in self._batch or crew.used else self._batch[0]
                 self.blame(job, f"rank {rank} {tidings.cause}", tidings.exit_code)
             case Gone() if not crew.present:
-                terminated = self._failure and self._failure.exit_code == 128 + signal.SIGTERM
-                self.host.loop.after(_SIGTERM_DOUBT if terminated else 0, self._conclude)
+                in_doubt = self._failure and self._failure.came_from_outside
+                self.host.loop.after(_SIGNAL_DOUBT if in_doubt else 0, self._conclude)
             case Gone() | Joined() | Returned() | Fence() if len(crew.nodes) > 1 and self.is_command:
                 self._watch_stragglers().hear(rank, tidings)
             case Pace() if self.job and self.job.id == tidings.job:
@@ -245,7 +249,7 @@ class Run:
         """Every worker has gone, so all that the crew has finished and written is known."""
         host, failure, now = self.host, self._failure, time.time()
         self._close_job()
-        if failure and failure.exit_code == 128 + signal.SIGTERM and host.stopping:
+        if failure and failure.came_from_outside and host.stopping:
             failure = None
         if failure and failure.job in self.grant.jobs:
             host.scheduler.finished(
@@ -253,7 +257,8 @@ class Run:
             )
             if host.ledger.jobs[failure.job].state == "failed":
                 host.calls.values[failure.job] = [failure.error]
-                host.recorder.discard_checkpoints(failure.job)  # They may hold the cause.
+                if not failure.came_from_outside:  # They may hold the cause.
+                    host.recorder.discard_checkpoints(failure.job)
         elif self.is_command and not self.crew.dismissed:
             host.calls.command_succeeded(self._batch[0])
             host.scheduler.finished(now, self.grant.id, self._batch[0], "done", "", 0)

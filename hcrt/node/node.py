@@ -12,7 +12,7 @@ from hcrt.node.forks import ForkServer
 from hcrt.node.inbox import Inbox
 from hcrt.node.module import Module
 from hcrt.node.outbox import Outbox
-from hcrt.node.probes import probe
+from hcrt.node.probes import inject, probe
 from hcrt.node.shares import Shares
 from hcrt.topology.faults import Faults
 from hcrt.wire.blob import Blob, trim_pool
@@ -27,7 +27,6 @@ from hcrt.wire.control import (
     NodeNews,
     Order,
     Probe,
-    Probed,
     Quit,
     Restore,
 )
@@ -96,11 +95,7 @@ class Node:
             case Probe():
                 probe(self, order)
             case Inject():
-                if order.ends:
-                    self.fabric.inject(order.ends, order.corrupt)
-                else:
-                    self.fabric.heal()
-                self.tell(Probed(order.serial))
+                inject(self, order)
             case Quit():
                 self._quit()
 
