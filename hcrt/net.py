@@ -1,6 +1,9 @@
 """Messages within and between jobs, sent from node to node over the fabric."""
 
+import math
+import numbers
 import operator
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,6 +11,7 @@ from hcrt.errors import Refused
 from hcrt.topology import embedding
 from hcrt.topology.network import parse_network
 from hcrt.topology.permutation import benes_rounds
+from hcrt.wire import page as slots
 from hcrt.worker import link
 from hcrt.worker.here import here
 from hcrt.worker.mailbox import Mailbox
@@ -30,24 +34,38 @@ def send(obj: object, rank: int, job: str | int | None = None, mode: str = "sing
     if mode not in ("single", "redundant"):
         raise Refused(f"unknown mode {mode!r}; write single or redundant")
     mailbox = _mailbox()
-    name = mailbox.job if job is None else job if isinstance(job, str) else operator.index(job)
-    mailbox.send(obj, [(name, operator.index(rank))], mode, collective=False)
+    if job is None:
+        job = mailbox.job
+    elif not isinstance(job, str):
+        job = _number(job, "the job must be a name or an id")
+    elif job != job.encode(errors="replace").decode():
+        raise Refused(f"the job's name {job!r} is not UTF-8")
+    mailbox.send(obj, job, [_number(rank, "the rank must be a number")], mode, collective=False)
 
 
 def recv(timeout: float | None = None) -> Any:
-    """Return the next object that anyone has sent to this rank, or raise TimeoutError."""
+    """Return the next object that anyone has sent to this rank.
+
+    Raises:
+        TimeoutError: Nothing came in `timeout` seconds.
+        Unreachable: Messages were lost with an earlier attempt of this job; or there is no timeout, and
+            nobody is left who could send.
+    """
+    if timeout is not None and (not isinstance(timeout, numbers.Real) or math.isnan(timeout)):
+        raise Refused(f"the timeout must be a number of seconds, not {timeout!r}")
     return _mailbox().receive(None, timeout)
 
 
 def broadcast(obj: T, root: int = 0) -> T:
     """Return the root's object on every rank of this job. All must call it."""
     mailbox, place = _mailbox(), here()
-    if not 0 <= root < place.size:
-        raise Refused(f"the root must be a rank from 0 to {place.size - 1}, not {root}")
+    if root not in range(place.size):
+        raise Refused(f"the root must be a rank from 0 to {place.size - 1}, not {root!r}")
     if place.rank != root:
-        received: T = mailbox.receive(root, None)
+        received: T = mailbox.receive(int(root), None)
         return received
-    mailbox.send(obj, [(mailbox.job, rank) for rank in range(place.size) if rank != root], "single", True)
+    others = [rank for rank in range(place.size) if rank != root]
+    mailbox.send(obj, mailbox.job, others, "single", collective=True)
     return obj
 
 
@@ -69,7 +87,7 @@ def permute(obj: T, to: int | Sequence[int]) -> T:
     for bit, swapping in benes_rounds(targets):
         if place.rank in swapping:
             partner = place.rank ^ 1 << bit
-            mailbox.send(obj, [(mailbox.job, partner)], "single", collective=True)
+            mailbox.send(obj, mailbox.job, [partner], "single", collective=True)
             obj = mailbox.receive(partner, None)
     return obj
 
@@ -90,6 +108,7 @@ def embed(guest: str) -> Embedded:
 
     _mailbox()
     assert link.current
+    link.current.page[slots.EMBEDDED] = link.current.page[slots.JOB]  # Moves then keep its pieces together.
     network, me = parse_network(*link.current.hire.network), here()
     laid = embedding.embed(network, [network.parse_node(name) for name in me.nodes], guest)
     place, neighbours = laid.places[me.rank], laid.neighbours[me.rank]
@@ -109,4 +128,13 @@ def embed(guest: str) -> Embedded:
 def _mailbox() -> Mailbox:
     if not (link.current and link.current.progress):
         raise Refused("hcrt.net works only in a job: a function, or a script run by hcrt's own Python")
+    if threading.current_thread() is not threading.main_thread():
+        raise Refused("hcrt.net works only in a job's main thread")
     return link.current.progress.open_mailbox()
+
+
+def _number(value: Any, rule: str) -> int:
+    """Nodes cannot decode anything else."""
+    if not hasattr(value, "__index__") or abs(operator.index(value)) >= 2**63:
+        raise Refused(f"{rule}, not {value!r}")
+    return int(value)

@@ -43,7 +43,7 @@ class Fabric:
         self._node = node
         self._wiring = Wiring(loop, links, network, node, ranks, deliver, on_faults)
         self._station = self._wiring.station
-        self._dead: set[int] = set()
+        self.dead: set[int] = set()
 
     def send(
         self,
@@ -71,7 +71,7 @@ class Fabric:
         if target == self._node:
             self._deliver_here(header, body)
             self._loop.after(0, lambda: tell(Receipt([[target]], 0.0)))
-        elif target in self._dead:
+        elif target in self.dead:
             self._loop.after(0, lambda: tell(sender.unreachable(target, _DEAD)))
         else:
             sender.send(target, header, body, _WAYS[mode, route], lambda _, result: tell(result), all_copies)
@@ -88,7 +88,7 @@ class Fabric:
         """Send to each member, and call `done` once every one has acknowledged or is given up."""
         if tree is not None and tree not in _TREES:
             raise Refused(f"unknown broadcast tree {tree!r}; choose yoon or binomial")
-        waiting = set(members) - self._dead
+        waiting = set(members) - self.dead
         self._check(*waiting)
         receipts: dict[int, Receipt] = {}
 
@@ -133,11 +133,17 @@ class Fabric:
     def heal(self) -> None:
         self._wiring.injected.clear()
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether this node knows of no fault, beyond the nodes that the host has declared down."""
+        health = self._station.health
+        return not health.faults.links and health.faults.nodes <= health.declared_down
+
     def node_down(self, node: int, for_good: bool) -> None:
         """Avoid a node from now on. If it is dead for good, messages to it fail at once."""
         self._station.health.declare(node, down=True)
         if for_good:
-            self._dead.add(node)
+            self.dead.add(node)
             if node in self._wiring.ranks:
                 self._links.forget(self._wiring.ranks[node])
             self._station.receiver.abandon(node)

@@ -1,9 +1,10 @@
-"""Tells nodes where a rank of a job is, for the letters of `hcrt.net`."""
+"""Finds the receivers of the letters of `hcrt.net`."""
 
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from hcrt.schedule.ledger import Job
-from hcrt.wire.mail import Addressee, Located
+from hcrt.wire.mail import Answer, Located, Lookup, Party
 
 if TYPE_CHECKING:
     from hcrt.host.host import Host
@@ -12,34 +13,39 @@ if TYPE_CHECKING:
 class Directory:
     def __init__(self, host: "Host") -> None:
         self._host = host
-        self._by_name: dict[str, list[Job]] = {}
+        self._by_name: defaultdict[str, list[Job]] = defaultdict(list)
         self._indexed = 0
 
-    def locate(self, to: Addressee) -> Located:
-        name, rank = to
-        jobs = self._named(name)
-        live = [job for job in jobs if job.ended is None]
-        if not live:
-            problem = f"job {name!r} has ended" if jobs else f"there is no job {name!r}"
-            return Located(to, error=problem, may_come=not jobs)
-        if len(live) > 1:
-            return Located(to, error=f"{len(live)} jobs are named {name!r}: give each its own name")
-        job = live[0]
-        if not 0 <= rank < job.options.ranks:
-            return Located(
-                to, error=f"job {name!r} has ranks 0 to {job.options.ranks - 1}, and no rank {rank}"
-            )
-        for run in self._host.runs.values():
-            if job.id in run.grant.jobs and rank < len(run.crew.nodes):
-                return Located(to, (run.crew.nodes[rank], run.crew.id, job.id))
-        return Located(to)
-
-    def _named(self, name: int | str) -> list[Job]:
-        jobs = self._host.ledger.jobs
-        if isinstance(name, int):
-            return [jobs[name]] if name in jobs else []
+    def look_up(self, question: Lookup) -> Answer:
+        jobs, name = self._host.ledger.jobs, question.name
         for number in range(self._indexed + 1, len(jobs) + 1):
-            if jobs[number].options.name:
-                self._by_name.setdefault(jobs[number].options.name, []).append(jobs[number])
+            self._by_name[jobs[number].name].append(jobs[number])
         self._indexed = len(jobs)
-        return self._by_name.get(name, [])
+        # A job that was over before the asker was submitted is not the one that it means.
+        since = jobs[question.asker[0]].submitted
+        named = [job for job in self._by_name.get(name, ()) if job.ended is None or job.ended > since]
+        live = [job for job in named if job.ended is None]
+        answer = Answer(question.crew, question.serial)
+        if len(live) > 1:
+            answer.error = f"{len(live)} jobs are named {name!r}: give each its own name"
+        elif named:
+            answer.job = (live or named)[-1].id
+        else:
+            answer.error = f"no unfinished job is named {name!r}; `hcrt jobs` lists them"
+            answer.may_come = True
+        return answer
+
+    def locate(self, to: Party) -> Located:
+        number, rank = to
+        job = self._host.ledger.jobs.get(number)
+        if job is None:
+            return Located(to, error=f"there is no job {number}; `hcrt jobs` lists them")
+        if job.ended is not None:
+            return Located(to, error=f"job {number} ({job.name}) has ended")
+        if not 0 <= rank < job.options.ranks:
+            last = job.options.ranks - 1
+            return Located(to, error=f"job {number} ({job.name}) has ranks 0 to {last}, and no rank {rank}")
+        for run in self._host.runs.values():
+            if number in run.grant.jobs and not run.crew.dismissed and rank < len(run.crew.nodes):
+                return Located(to, (run.crew.nodes[rank], run.crew.id))
+        return Located(to)

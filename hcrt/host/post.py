@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hcrt.host.bequests import Bequests
 from hcrt.host.directory import Directory
+from hcrt.host.stalls import Stalls
 from hcrt.wire.blob import Blob
-from hcrt.wire.mail import ForHost, Locate
+from hcrt.wire.mail import Bequest, ForHost, Locate, Lookup, Stalled
 
 if TYPE_CHECKING:
     from hcrt.host.host import Host
@@ -15,7 +17,20 @@ class PostOffice:
     def __init__(self, host: "Host") -> None:
         self._host = host
         self._directory = Directory(host)
+        self._stalls = Stalls(host)
+        self._bequests = Bequests(host, self._directory)
 
     def hear(self, rank: int, tidings: ForHost, blobs: Sequence[Blob]) -> None:
-        if isinstance(tidings, Locate):
-            self._host.courier.send(rank, self._directory.locate(tidings.to))
+        node = self._host.roster.nodes[rank]
+        match tidings:
+            case Locate():
+                self._host.order(node, self._directory.locate(tidings.to))
+            case Lookup():
+                self._host.order(node, self._directory.look_up(tidings))
+            case Stalled():
+                self._stalls.hear(node, tidings)
+            case Bequest():
+                self._bequests.keep(node, tidings, blobs)
+
+    def close(self) -> None:
+        self._bequests.discard_ended()

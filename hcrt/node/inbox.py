@@ -13,47 +13,54 @@ from hcrt.wire.mail import Mail, Parcels, Taken
 if TYPE_CHECKING:
     from hcrt.node.node import Node
 
-_RETRY, _MOST_RETRIES = 1.0, 600
-
 
 class Inbox:
     def __init__(self, node: "Node") -> None:
         self._node = node
-        self._untaken: defaultdict[int, set[tuple[int, int]]] = defaultdict(
-            set
-        )  # Origins and serials, by crew.
+        # By crew, and then by origin and serial: the job that each is for.
+        self._untaken: defaultdict[int, dict[tuple[int, int], int]] = defaultdict(dict)
 
     def arrive(self, header: Parcels, delivery: Delivery) -> None:
-        node, body = self._node, delivery.body
+        node, origin, body = self._node, delivery.source, delivery.body
         for parcel in header.parcels:
             if parcel.node != node.address:
                 continue
-            module = node.modules.get(parcel.crew)
-            if not (module and module.page[slots.JOB] == parcel.job and module.page[slots.SINCE]):
-                self._answer(Taken(delivery.source, parcel.serial, bounced=True))
+            module, job = node.modules.get(parcel.crew), parcel.letter.to[0]
+            if not (module and module.page[slots.JOB] == job and module.page[slots.SINCE]):
+                self._answer(Taken(origin, [parcel.serial], bounced=True))
                 continue
-            self._untaken[parcel.crew].add((delivery.source, parcel.serial))
+            self._untaken[parcel.crew][origin, parcel.serial] = job
             if header.is_blob:
-                module.channel.send(Mail(parcel, delivery.source, 0), [Blob.of(body)])
+                module.channel.send(Mail(parcel, origin, 0), [Blob.of(body)])
             else:
                 module.channel.send(
-                    Mail(parcel, delivery.source, body if isinstance(body, bytes) else bytes(body.view))
+                    Mail(parcel, origin, body if isinstance(body, bytes) else bytes(body.view))
                 )
 
     def taken(self, crew: int, taken: Taken) -> None:
-        self._untaken[crew].discard((taken.origin, taken.serial))
+        untaken = self._untaken.get(crew, {})
+        for serial in taken.serials:
+            untaken.pop((taken.origin, serial), None)
         self._answer(taken)
 
-    def close(self, crew: int, running: int = 0) -> None:
-        """The module's job has ended here, so its letters go back to be addressed anew."""
-        if running:
+    def close(self, crew: int, running: int) -> None:
+        """Send back the letters of the module's jobs that have ended here, to be addressed anew."""
+        if crew not in self._untaken:
             return
-        for origin, serial in self._untaken.pop(crew, ()):
-            self._answer(Taken(origin, serial, bounced=True))
+        bounced = defaultdict(list)
+        for (origin, serial), job in self._untaken.pop(crew).items():
+            if job == running:
+                self._untaken[crew][origin, serial] = job
+            else:
+                bounced[origin].append(serial)
+        for origin, serials in bounced.items():
+            self._answer(Taken(origin, serials, bounced=True))
 
-    def _answer(self, taken: Taken, retries: int = _MOST_RETRIES) -> None:
+    def _answer(self, taken: Taken) -> None:
+        fabric = self._node.fabric
+
         def done(result: Receipt | Unreachable) -> None:
-            if isinstance(result, Unreachable) and retries:
-                self._node.loop.after(_RETRY, lambda: self._answer(taken, retries - 1))
+            if isinstance(result, Unreachable) and taken.origin not in fabric.dead:
+                self._answer(taken)  # The fabric takes seconds to give up, which paces this.
 
-        self._node.fabric.send(taken.origin, encode(taken), done=done)
+        fabric.send(taken.origin, encode(taken), done=done)

@@ -1,7 +1,7 @@
 """The letters that a node's workers have sent, kept until their receivers have taken them."""
 
 import itertools
-import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +12,9 @@ from hcrt.fabric.fabric import Coverage, Receipt
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
 from hcrt.wire.mail import (
-    Addressee,
+    Address,
+    Answer,
+    Bequest,
     Cleared,
     ForNode,
     Letter,
@@ -20,6 +22,7 @@ from hcrt.wire.mail import (
     Located,
     Parcel,
     Parcels,
+    Party,
     Post,
     Posted,
     Taken,
@@ -29,7 +32,6 @@ if TYPE_CHECKING:
     from hcrt.node.node import Node
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.25
-_UNKNOWN_NAME_PATIENCE = 10.0  # A job may write to one that is submitted a moment after it.
 _MOST_ADDRESSES = 4096
 
 
@@ -37,81 +39,109 @@ _MOST_ADDRESSES = 4096
 class _Sending:
     """One body, and those of its letters that are to be sent next."""
 
-    letters: dict[int, Letter]
+    letters: dict[int, Letter]  # By serial.
     body: bytes | Blob
     mode: str
-    channel: LoopChannel
-    owes_answer: bool
+    channel: LoopChannel | None  # To its sender, if that has ever been here.
+    owes_answer: bool = False
     delay: float = _FIRST_RETRY
-    since: float = field(default_factory=time.monotonic)
 
     def answer(self, posted: Posted) -> None:
-        if self.owes_answer:
+        if self.owes_answer and self.channel:
             self.owes_answer = False
             self.channel.send(posted)
+
+
+@dataclass
+class _Held:
+    """What waits for one receiver's address."""
+
+    sendings: list[_Sending] = field(default_factory=list)
+    polls: int = 0  # How often the host has said that the job has not begun.
+
+
+@dataclass
+class _Thread:
+    """The letters from one rank to a rank of another job."""
+
+    last: int = 0
+    untaken: dict[int, tuple[Letter, _Sending]] = field(default_factory=dict)  # By serial.
 
 
 class Outbox:
     def __init__(self, node: "Node") -> None:
         self._node = node
         self._serials = itertools.count(1)
-        self._addresses: dict[Addressee, tuple[int, int, int]] = {}
-        self._locating: dict[Addressee, list[_Sending]] = {}
+        self._addresses: dict[Party, Address] = {}
+        self._held: dict[Party, _Held] = {}
         self._out: dict[int, tuple[Parcel, _Sending]] = {}
+        self._threads: dict[LoopChannel | None, dict[tuple[Party, Party], _Thread]] = {}
 
-    def post(self, channel: LoopChannel, post: Post, blobs: Sequence[Blob]) -> None:
+    def post(self, channel: LoopChannel | None, post: Post, blobs: Sequence[Blob]) -> None:
         letters = {next(self._serials): letter for letter in post.letters}
-        body = blobs[0] if isinstance(post.body, int) else post.body
-        self._send(_Sending(letters, body, post.mode, channel, not post.again))
+        body = blobs[post.body] if isinstance(post.body, int) else post.body
+        sending = _Sending(letters, body, post.mode, channel, not post.again)
+        for serial, letter in letters.items():
+            if channel and letter.to[0] != letter.sender[0]:
+                threads = self._threads.setdefault(channel, {})
+                thread = threads.setdefault((letter.sender, letter.to), _Thread())
+                thread.last, thread.untaken[serial] = letter.number, (letter, sending)
+        self._send(sending)
 
     def obey(self, order: ForNode, blobs: Sequence[Blob]) -> None:
-        if isinstance(order, Located):
-            self.located(order)
-
-    def close(self, crew: int, running: int = 0) -> None:
-        pass
-
-    def located(self, answer: Located) -> None:
-        if answer.address:
-            if len(self._addresses) > _MOST_ADDRESSES:
-                self._addresses.clear()
-            self._addresses[answer.to] = answer.address
-        for sending in self._locating.pop(answer.to, ()):
-            if answer.address:
-                self._send(sending)
-            elif not answer.error:
-                sending.answer(Posted())
-                self._send_later(sending)
-            elif answer.may_come and time.monotonic() - sending.since < _UNKNOWN_NAME_PATIENCE:
-                self._send_later(sending)
-            else:
-                sending.answer(Posted(answer.error))
-                for letter in sending.letters.values():
-                    sending.channel.send(Cleared(letter.sender[0], letter.to, letter.number))
+        match order:
+            case Located():
+                self._located(order)
+            case Bequest():
+                for post in order.posts:
+                    self.post(None, post, blobs)
+            case Answer() if module := self._node.modules.get(order.crew):
+                module.channel.send(order)
 
     def taken(self, taken: Taken) -> None:
-        if taken.serial not in self._out:
-            return
-        parcel, sending = self._out.pop(taken.serial)
-        letter = parcel.letter
-        if not taken.bounced:
-            sending.channel.send(Cleared(letter.sender[0], letter.to, letter.number))
-            return
-        self._addresses.pop(letter.to, None)
-        letters = {taken.serial: letter}
-        self._send_later(_Sending(letters, sending.body, sending.mode, sending.channel, False, sending.delay))
+        cleared: defaultdict[LoopChannel | None, dict[int, Letter]] = defaultdict(dict)
+        for serial in filter(self._out.__contains__, taken.serials):
+            parcel, sending = self._out.pop(serial)
+            if taken.bounced:
+                self._addresses.pop(parcel.letter.to, None)
+                delay = min(2 * sending.delay, _LONGEST_RETRY)
+                again = _Sending(
+                    {serial: parcel.letter}, sending.body, sending.mode, sending.channel, delay=delay
+                )
+                self._node.loop.after(sending.delay, partial(self._send, again))
+            else:
+                cleared[sending.channel][serial] = parcel.letter
+        for channel, letters in cleared.items():
+            self._clear(channel, letters)
 
     def lose(self, node: int) -> None:
         """What a node that has gone down was holding is sent again, to wherever its job goes on."""
         self._addresses = {to: address for to, address in self._addresses.items() if address[0] != node}
         self._bounce([serial for serial, (parcel, _) in self._out.items() if parcel.node == node])
 
+    def close(self, channel: LoopChannel, running: int) -> None:
+        """Give the host a copy of what a worker's ended jobs have sent to others, and is not yet taken."""
+        for (sender, to), thread in self._threads.pop(channel, {}).items():
+            if sender[0] == running:
+                self._threads.setdefault(channel, {})[sender, to] = thread
+            elif thread.last:
+                self._bequeath(sender, to, thread)
+
+    def _bequeath(self, sender: Party, to: Party, thread: _Thread) -> None:
+        taken = next((letter.previous for letter, _ in thread.untaken.values()), thread.last)
+        posts = [Post([Letter(sender, 0, to, 0, 0, taken, False)], b"", "single", True)]
+        blobs: list[Blob] = []
+        for letter, sending in thread.untaken.values():
+            body = sending.body
+            posts.append(Post([letter], len(blobs) if isinstance(body, Blob) else body, sending.mode, True))
+            if isinstance(body, Blob):
+                blobs.append(body)
+        self._node.tell(Bequest(to, posts), blobs)
+
     def _send(self, sending: _Sending) -> None:
         for letter in sending.letters.values():
             if letter.to not in self._addresses:
-                if letter.to not in self._locating:
-                    self._node.tell(Locate(letter.to))
-                self._locating.setdefault(letter.to, []).append(sending)
+                self._hold(sending, letter.to)
                 return
         parcels = [
             Parcel(letter, serial, *self._addresses[letter.to]) for serial, letter in sending.letters.items()
@@ -122,32 +152,66 @@ class Outbox:
         if len(parcels) == 1:
             fabric.send(parcels[0].node, header, sending.body, mode=sending.mode, done=done)
         else:
-            fabric.broadcast(
-                [self._node.address, *(p.node for p in parcels)], header, sending.body, done=done
-            )
+            fabric.broadcast([parcel.node for parcel in parcels], header, sending.body, done=done)
+
+    def _hold(self, sending: _Sending, to: Party) -> None:
+        if to not in self._held:
+            self._held[to] = _Held()
+            self._node.tell(Locate(to))
+        self._held[to].sendings.append(sending)
+        if self._held[to].polls:
+            sending.answer(Posted())
+
+    def _located(self, answer: Located) -> None:
+        held = self._held[answer.to]
+        if answer.address:
+            if len(self._addresses) > _MOST_ADDRESSES:
+                self._addresses.clear()
+            self._addresses[answer.to] = answer.address
+            for sending in self._held.pop(answer.to).sendings:
+                self._send(sending)
+        elif answer.error:
+            for sending in self._held.pop(answer.to).sendings:
+                self._give_up(sending, Posted(answer.error))
+        else:
+            for sending in held.sendings:
+                sending.answer(Posted())
+            held.polls += 1
+            delay = min(_FIRST_RETRY * held.polls**2, _LONGEST_RETRY)
+            self._node.loop.after(delay, partial(self._node.tell, Locate(answer.to)))
 
     def _sent(
         self, sending: _Sending, parcels: list[Parcel], result: Receipt | Unreachable | Coverage
     ) -> None:
         if isinstance(result, Coverage):
             missed = [parcel for parcel in parcels if parcel.node not in result.reached]
-            error = f"no path leads to {self._node.network.name(missed[0].node)}" if missed else ""
         else:
-            missed, error = (parcels, str(result)) if isinstance(result, Unreachable) else ([], "")
+            missed = parcels if isinstance(result, Unreachable) else []
         missed = [parcel for parcel in missed if self._out.get(parcel.serial, (None,))[0] is parcel]
         if missed and sending.owes_answer:
-            for parcel in missed:
-                del self._out[parcel.serial]
+            for parcel in parcels:
+                self._out.pop(parcel.serial, None)
                 self._addresses.pop(parcel.letter.to, None)
-            sending.answer(Posted(error, unreachable=True))
+            names = ", ".join(self._node.network.name(parcel.node) for parcel in missed)
+            error = str(result) if isinstance(result, Unreachable) else f"no path leads to {names}"
+            self._give_up(sending, Posted(error, unreachable=True))
         else:  # Its sender has been told that it is on its way, so it is never given up.
             self._bounce([parcel.serial for parcel in missed])
             sending.answer(Posted())
 
-    def _bounce(self, serials: list[int]) -> None:
-        for serial in serials:
-            self.taken(Taken(self._node.address, serial, bounced=True))
+    def _give_up(self, sending: _Sending, posted: Posted) -> None:
+        self._clear(sending.channel, sending.letters, failed=sending.owes_answer)
+        sending.answer(posted)
 
-    def _send_later(self, sending: _Sending) -> None:
-        self._node.loop.after(sending.delay, partial(self._send, sending))
-        sending.delay = min(2 * sending.delay, _LONGEST_RETRY)
+    def _clear(self, channel: LoopChannel | None, letters: dict[int, Letter], failed: bool = False) -> None:
+        threads = self._threads.get(channel, {})
+        for serial, letter in letters.items():
+            if thread := threads.get((letter.sender, letter.to)):
+                thread.untaken.pop(serial, None)
+                if failed:
+                    thread.last = letter.previous
+        if channel:
+            channel.send(Cleared(list(letters.values())))
+
+    def _bounce(self, serials: list[int]) -> None:
+        self.taken(Taken(self._node.address, serials, bounced=True))

@@ -1,14 +1,16 @@
-"""`hcrt ping`, at the node that sends it."""
+"""`hcrt ping`, `fault` and `heal`, at the nodes."""
 
 from typing import TYPE_CHECKING, Any
 
 from hcrt.errors import Refused, Unreachable
 from hcrt.fabric.fabric import Coverage, Receipt
 from hcrt.wire.channel import encode
-from hcrt.wire.control import Probe, Probed
+from hcrt.wire.control import Inject, Probe, Probed
 
 if TYPE_CHECKING:
     from hcrt.node.node import Node
+
+_HEALING_LOOK, _MOST_HEALING_LOOKS = 0.05, 100
 
 
 def probe(node: "Node", order: Probe) -> None:
@@ -35,3 +37,20 @@ def probe(node: "Node", order: Probe) -> None:
             )
     except Refused as error:
         node.tell(Probed(order.serial, error=str(error)))
+
+
+def inject(node: "Node", order: Inject) -> None:
+    if order.ends:
+        node.fabric.inject(order.ends, order.corrupt)
+        node.tell(Probed(order.serial))
+        return
+
+    def answer_when_whole(looks: int) -> None:
+        """The fabric has to discover the healing too. Real faults may outlast it, hence the limit."""
+        if node.fabric.is_whole or not looks:
+            node.tell(Probed(order.serial))
+        else:
+            node.loop.after(_HEALING_LOOK, lambda: answer_when_whole(looks - 1))
+
+    node.fabric.heal()
+    answer_when_whole(_MOST_HEALING_LOOKS)

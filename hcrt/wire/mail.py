@@ -3,32 +3,34 @@
 A letter stays with its sender's node until the receiving worker has taken it. If that worker has moved or not
 begun, its node bounces the letter, and the sender's node asks the host for the address and tries again. The
 receiver's count of what it has had from each sender moves with it, drops repeats and restores the order.
+So whenever a letter may have been lost, it is safe to send it again.
 """
 
 from msgspec import Struct
 
 from hcrt.wire.requests import Message, Payload
 
-Addressee = tuple[int | str, int]  # A job, by id or by name, and a rank of it.
+Party = tuple[int, int]  # A job and a rank of it.
+Address = tuple[int, int]  # A node and a crew.
 
 
 class Letter(Struct, array_like=True, gc=False):
-    sender: tuple[int, int]  # Job and rank.
+    sender: Party
     attempt: int
-    to: Addressee
-    number: int  # Counts from 1 for each sender and addressee.
+    to: Party
+    number: int  # Counts from 1 for each sender and receiver. Number 0 is empty, and only tells `taken`.
     previous: int  # The one that comes before it, leaving out those whose sending failed.
     taken: int  # The sender knows that all up to this one were taken.
     collective: bool
 
 
 class Post(Message):
-    """From a worker: one body, for one addressee or for several in a broadcast."""
+    """From a worker: one body, for one receiver or for several in a broadcast."""
 
     letters: list[Letter]
     body: Payload
     mode: str
-    again: bool  # It was sent before the job was saved. It gets no answer, and is never given up.
+    again: bool  # It has been sent before. It gets no answer, and is never given up.
 
 
 class Posted(Message):
@@ -43,7 +45,6 @@ class Parcel(Struct, array_like=True, gc=False):
     serial: int  # At the sender's node.
     node: int
     crew: int
-    job: int
 
 
 class Parcels(Message):
@@ -62,19 +63,17 @@ class Mail(Message):
 
 
 class Taken(Message):
-    """From the receiving worker, by way of both nodes, which are named so that each knows what to do."""
+    """From the receiving worker, by way of its node, to the node that keeps these letters."""
 
     origin: int
-    serial: int
+    serials: list[int]
     bounced: bool = False
 
 
 class Cleared(Message):
-    """To the sending worker: this letter needs keeping no longer."""
+    """To the sending worker: these letters need keeping no longer."""
 
-    job: int
-    to: Addressee
-    number: int
+    letters: list[Letter]
 
 
 class ForHost(Message):
@@ -86,18 +85,55 @@ class ForNode(Message):
 
 
 class Locate(ForHost):
-    to: Addressee
+    to: Party
 
 
 class Located(ForNode):
     """The host's answer: an address, an error, or neither if the job has not begun."""
 
-    to: Addressee
-    address: tuple[int, int, int] | None = None  # Node, crew and job.
+    to: Party
+    address: Address | None = None
+    error: str = ""
+
+
+class Bequest(ForHost, ForNode):
+    """What a rank that has ended sent to a rank of another job, and that one has not taken.
+
+    The host keeps a copy, and hands it to another node if the first goes down or the receiver starts again.
+    """
+
+    to: Party
+    posts: list[Post]
+
+
+class Question(ForHost):
+    """From a worker, which may get an `Answer`."""
+
+    crew: int
+    serial: int
+    asker: Party
+
+
+class Lookup(Question):
+    name: str
+
+
+class Stalled(Question):
+    """Can this wait still end? It is asked again and again, and answered only if not."""
+
+    seconds: float
+    peer: Party | None  # The one rank that can end it, if not just any can.
+    writers: list[int]  # The jobs that the asker has had letters from.
+
+
+class Answer(ForNode):
+    crew: int
+    serial: int
+    job: int = 0
     error: str = ""
     may_come: bool = False  # There is no such job, but one may yet be submitted.
 
 
-ForWorker = Mail | Posted | Cleared
-MailOrder = Located | ForWorker
-MailTidings = Locate | Post | Taken
+ForWorker = Mail | Posted | Cleared | Answer
+MailOrder = Located | Bequest | ForWorker
+MailTidings = Locate | Post | Taken | Bequest | Lookup | Stalled

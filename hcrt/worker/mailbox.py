@@ -1,23 +1,26 @@
 """One rank's letters, in and out. It is part of the module's state, and so moves with it."""
 
+import itertools
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hcrt.errors import Refused, Unreachable
 from hcrt.wire import pickles
 from hcrt.wire.blob import Blob
-from hcrt.wire.mail import Addressee, Cleared, Letter, Mail, Post, Posted, Taken
+from hcrt.wire.mail import Answer, Cleared, Letter, Lookup, Mail, Party, Post, Posted, Stalled, Taken
 from hcrt.worker.here import here
 from hcrt.worker.link import Link
 
-# A sender waits once this much of its mail has not been taken, which is what bounds the nodes' memory.
+# A sender waits once this much of its mail to one rank has not been taken, which bounds everyone's memory.
 _WINDOW_BYTES, _WINDOW_LETTERS = 32 << 20, 1024
 _MOST_REPLAYED_BYTES = 64 << 20
+_STALL_REPORT_PERIOD = 1.0
+_NAME_PATIENCE, _NAME_RETRY = 10.0, 0.05  # A job may write to one that is submitted a moment after it.
 
-Source = tuple[int, int, int | str]  # The sender's job and rank, and what it calls this job.
+_serials = itertools.count(1)  # Of questions. An answer may come when a later job has the worker.
 
 
 class Body:
@@ -28,109 +31,172 @@ class Body:
         self.data = bytes(payload.view) if isinstance(payload, Blob) else payload
 
     def open(self) -> Any:
-        return (
-            pickles.assemble(pickles.unpack(memoryview(self.data)))
-            if self.is_packed
-            else pickles.loads(self.data)
-        )
+        if self.is_packed:
+            return pickles.assemble(pickles.unpack(memoryview(self.data)))
+        return pickles.loads(self.data)
 
     def payload(self) -> bytes | Blob:
         return Blob.of(self.data) if self.is_packed else self.data
+
+
+Received = Body | OSError  # What a call that receives returns, or raises.
+
+
+@dataclass
+class Outgoing:
+    """The letters to one rank."""
+
+    tried: int = 0
+    sent: int = 0
+    untaken: dict[int, tuple[Letter, str, Body]] = field(default_factory=dict)
+    untaken_bytes: int = 0
+
+    def has_room(self) -> bool:
+        return self.untaken_bytes < _WINDOW_BYTES and len(self.untaken) < _WINDOW_LETTERS
 
 
 @dataclass
 class Letters:
     """All that a move must not lose."""
 
-    sent: dict[Addressee, tuple[int, int]] = field(default_factory=dict)  # The last tried, and the last sent.
-    untaken: dict[Addressee, dict[int, tuple[Letter, str, Body]]] = field(default_factory=dict)
-    had: dict[Source, int] = field(default_factory=dict)
-    early: dict[Source, dict[int, tuple[Letter, Body]]] = field(default_factory=dict)  # By the one before.
+    names: dict[str, int] = field(default_factory=dict)
+    outgoing: defaultdict[Party, Outgoing] = field(default_factory=lambda: defaultdict(Outgoing))
+    had: dict[Party, int] = field(default_factory=dict)
     # By the sending rank for collectives, and under None for `recv`.
-    ready: dict[int | None, deque[Body]] = field(default_factory=dict)
+    ready: defaultdict[int | None, deque[Received]] = field(default_factory=lambda: defaultdict(deque))
     # What the job has received outside its loops, to be received again when that code runs again.
-    replay: list[Body | None] | None = field(default_factory=list)
+    replay: list[Received] | None = field(default_factory=list)
 
 
 class Mailbox:
     def __init__(self, node: Link, letters: Letters | None) -> None:
+        place = here()
+        assert place.job
+        self.job, self._me, self._attempt = place.job, (place.job, place.rank), place.attempt
         self.letters = letters or Letters()
         self.replaying = deque(letters.replay or ()) if letters else None
         self.inside_loop = False
         self._node = node
-        place = here()
-        assert place.job
-        self.job, self._rank, self._attempt = place.job, place.rank, place.attempt
-        self._replay_bytes = sum(len(body.data) for body in self.replaying or () if body)
-        self._untaken_bytes = self._untaken_count = 0
+        self._replay_bytes = sum(map(_weight, self.replaying or ()))
         self._posted: Posted | None = None
+        self._answer: Answer | None = None
+        self._question = 0
+        # What has come and is not taken, and so is still its senders' to keep: by job, and by the one before.
+        self._unopened: defaultdict[int, list[tuple[Mail, list[Blob]]]] = defaultdict(list)
+        self._early: defaultdict[Party, dict[int, list[tuple[Mail, list[Blob]]]]] = defaultdict(dict)
 
     def resume(self) -> None:
         """The job is back where it was saved. What had not been taken by then may have been lost."""
         self.replaying = None
-        for letter, mode, body in [
-            kept for untaken in self.letters.untaken.values() for kept in untaken.values()
-        ]:
-            letter.attempt = self._attempt
-            self._untaken_bytes += len(body.data)
-            self._untaken_count += 1
-            self._post([letter], body.payload(), mode, again=True)
+        for outgoing in self.letters.outgoing.values():
+            for letter, mode, body in outgoing.untaken.values():
+                letter.attempt = self._attempt
+                self._post([letter], body.payload(), mode, again=True)
 
-    def send(self, value: object, addressees: Sequence[Addressee], mode: str, collective: bool) -> None:
-        if self.replaying is not None or not addressees:
+    def send(self, value: object, job: int | str, ranks: Sequence[int], mode: str, collective: bool) -> None:
+        if self.replaying is not None or not ranks:
             return
         payload, state = pickles.dumps(value), self.letters
-        self._sort()
-        while self._untaken_bytes >= _WINDOW_BYTES or self._untaken_count >= _WINDOW_LETTERS:
-            self._await_mail(None)  # Taking letters meanwhile is what lets ranks that all send first go on.
+        number = job if isinstance(job, int) else state.names.get(job) or self._look_up(job)
+        receivers = {(number, rank): state.outgoing[number, rank] for rank in ranks}
+        for to, outgoing in receivers.items():
+            self._await_room(to, outgoing)
         body, letters = Body(payload), []
-        for to in addressees:
-            tried, sent = state.sent.get(to, (0, 0))
-            untaken = state.untaken.setdefault(to, {})
-            taken = next(iter(untaken.values()))[0].previous if untaken else sent
+        for to, outgoing in receivers.items():
+            taken = next((letter.previous for letter, _, _ in outgoing.untaken.values()), outgoing.sent)
+            outgoing.tried += 1
             letters.append(
-                Letter((self.job, self._rank), self._attempt, to, tried + 1, sent, taken, collective)
+                Letter(self._me, self._attempt, to, outgoing.tried, outgoing.sent, taken, collective)
             )
-            untaken[tried + 1] = letters[-1], mode, body
-            self._untaken_bytes += len(body.data)
-            self._untaken_count += 1
+            outgoing.untaken[outgoing.tried] = letters[-1], mode, body
+            outgoing.untaken_bytes += len(body.data)
+        self._posted = None
         self._post(letters, payload, mode, again=False)
         while (posted := self._posted) is None:
-            self._await_mail(None)
-        self._posted = None
-        for letter in letters:
-            state.sent[letter.to] = letter.number, letter.previous if posted.error else letter.number
-            if posted.error:
-                self._clear(letter.to, letter.number)
+            self._hear(None)
+        if posted.unreachable:
+            raise Unreachable(f"cannot send: {posted.error}")
         if posted.error:
-            raise (Unreachable if posted.unreachable else Refused)(f"cannot send: {posted.error}")
+            state.names = {name: known for name, known in state.names.items() if known != number}
+            raise Refused(f"cannot send: {posted.error}")
+        for outgoing in receivers.values():
+            outgoing.sent = outgoing.tried
 
     def receive(self, source: int | None, timeout: float | None) -> Any:
         """Return the next object: from this rank's part in a collective, or for None from any `send`."""
         if self.replaying is None:
-            body = self._next(source, timeout)
-            self._remember(body)
+            received = self._next(source, timeout)
+            self._remember(received)
         elif self.replaying:
-            body = self.replaying.popleft()
+            received = self.replaying.popleft()
         else:
             raise RuntimeError("entered again, the job receives more before its loop than it did at first")
-        if body is None:
-            raise TimeoutError(f"no message came in {timeout} s")
-        return body.open()
+        if isinstance(received, OSError):
+            raise type(received)(*received.args)  # A copy, so that the kept one holds no frames.
+        return received.open()
 
-    def _next(self, source: int | None, timeout: float | None) -> Body | None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        ready = self.letters.ready.setdefault(source, deque())
-        self._sort()
-        while not ready:
-            if not self._await_mail(deadline):
-                return None
+    def _look_up(self, name: str) -> int:
+        give_up = time.monotonic() + _NAME_PATIENCE
+        while True:
+            self._node.send(Lookup(self._node.hire.crew, self._new_question(), self._me, name))
+            while (answer := self._answer) is None:
+                self._hear(None)
+            if answer.job:
+                self.letters.names[name] = answer.job
+                return answer.job
+            if not answer.may_come or time.monotonic() > give_up:
+                raise Refused(f"cannot send: {answer.error}")
+            time.sleep(_NAME_RETRY)
+
+    def _await_room(self, to: Party, outgoing: Outgoing) -> None:
+        def has_room() -> bool:
+            if not outgoing.has_room():
+                # Ranks that all send first would wait for each other. Other jobs' mail stays where it is,
+                # so that a slow stage of a pipeline slows those before it.
+                self._take({self.job, *(job for job, _ in self.letters.outgoing)})
+            return outgoing.has_room()
+
+        if why := self._await(has_room, to):
+            raise Unreachable(f"rank {to[1]} of job {to[0]} takes no more messages: {why}")
+
+    def _next(self, source: int | None, timeout: float | None) -> Received:
+        ready = self.letters.ready[source]
+
+        def has_letter() -> bool:
+            if not ready:  # Taking more any sooner would let a fast sender fill this process.
+                self._take(list(self._unopened) if source is None else [self.job])
+            return bool(ready)
+
+        if timeout is None:
+            if why := self._await(has_letter, None if source is None else (self.job, source)):
+                return Unreachable(f"no message can come: {why}")
+        else:
+            deadline = time.monotonic() + timeout
+            while not has_letter():
+                if not self._hear(deadline):
+                    return TimeoutError(f"no message came in {timeout:g} s")
         return ready.popleft()
 
-    def _remember(self, body: Body | None) -> None:
+    def _await(self, condition: Callable[[], bool], peer: Party | None) -> str:
+        """Wait until the condition holds, or else return the host's reason why it never will."""
+        while not condition():
+            serial, since = self._new_question(), time.monotonic()
+            while not self._hear(time.monotonic() + _STALL_REPORT_PERIOD):
+                writers = sorted({job for job, _ in self.letters.had})
+                seconds = time.monotonic() - since
+                self._node.send(Stalled(self._node.hire.crew, serial, self._me, seconds, peer, writers))
+            if self._answer and not condition():
+                return self._answer.error
+        return ""
+
+    def _new_question(self) -> int:
+        self._question, self._answer = next(_serials), None
+        return self._question
+
+    def _remember(self, received: Received) -> None:
         if not self.inside_loop and self.letters.replay is not None:
-            self.letters.replay.append(body)
-            self._replay_bytes += 256 + (len(body.data) if body else 0)
+            self.letters.replay.append(received)
+            self._replay_bytes += _weight(received)
             if self._replay_bytes > _MOST_REPLAYED_BYTES:
                 self.letters.replay = None
 
@@ -140,48 +206,73 @@ class Mailbox:
         else:
             self._node.send(Post(letters, payload, mode, again))
 
-    def _await_mail(self, deadline: float | None) -> bool:
+    def _hear(self, deadline: float | None) -> bool:
+        """Wait for word from the node, and return whether any came in time."""
         node = self._node
         while not node.mail:
             if not node.wait(deadline):
                 return False
             node.receive()
-        self._sort()
-        return True
-
-    def _sort(self) -> None:
-        node = self._node
         while node.pending():
             node.receive()
         while node.mail:
             item, blobs = node.mail.popleft()
-            if isinstance(item, Posted):
-                self._posted = item
-            elif isinstance(item, Cleared) and item.job == self.job:
-                self._clear(item.to, item.number)
-            elif isinstance(item, Mail) and item.parcel.job == self.job:
-                self._file(item.parcel.letter, Body(blobs[0] if isinstance(item.body, int) else item.body))
-                node.send(Taken(item.origin, item.parcel.serial))
+            match item:
+                case Mail(parcel) if parcel.letter.to == self._me:
+                    self._unopened[parcel.letter.sender[0]].append((item, blobs))
+                case Posted():
+                    self._posted = item
+                case Answer() if item.serial == self._question:
+                    self._answer = item
+                case Cleared():
+                    for letter in item.letters:
+                        self._clear(letter)
+        return True
 
-    def _clear(self, to: Addressee, number: int) -> None:
-        if kept := self.letters.untaken.get(to, {}).pop(number, None):
-            self._untaken_bytes -= len(kept[2].data)
-            self._untaken_count -= 1
+    def _clear(self, letter: Letter) -> None:
+        outgoing = self.letters.outgoing.get(letter.to) if letter.sender == self._me else None
+        if outgoing and (kept := outgoing.untaken.pop(letter.number, None)):
+            outgoing.untaken_bytes -= len(kept[2].data)
 
-    def _file(self, letter: Letter, body: Body) -> None:
-        state, source = self.letters, (*letter.sender, letter.to[0])
-        had = state.had.get(source, 0)
-        if letter.number <= had or (letter.sender[0] == self.job and letter.attempt != self._attempt):
-            return
+    def _take(self, jobs: Iterable[int]) -> None:
+        """File what has come from these jobs, and tell the nodes that keep it."""
+        serials = defaultdict(list)
+        for job in jobs:
+            for mail, blobs in self._unopened.pop(job, ()):
+                for filed in self._file(mail, blobs):
+                    serials[filed.origin].append(filed.parcel.serial)
+        for origin, taken in serials.items():
+            self._node.send(Taken(origin, taken))
+
+    def _file(self, mail: Mail, blobs: list[Blob]) -> list[Mail]:
+        """Return the mail that this one completes: none, if an earlier letter is still on its way."""
+        state, letter = self.letters, mail.parcel.letter
+        sender, early, filed = letter.sender, self._early[letter.sender], []
+        if sender[0] == self.job and letter.attempt != self._attempt:
+            return [mail]
+        had = state.had.get(sender, 0)
         if letter.taken > had:
-            raise Unreachable(
-                f"messages {had + 1} to {letter.taken} from rank {source[1]} of job {source[0]} went to an "
-                "earlier attempt of this job, and are lost: run both jobs again"
-            )
-        early = state.early.setdefault(source, {})
-        early[letter.previous] = letter, body
-        while ready := [previous for previous in early if previous <= had]:
-            letter, body = early.pop(min(ready))
-            if letter.number > had:
-                state.had[source] = had = letter.number
-                state.ready.setdefault(source[1] if letter.collective else None, deque()).append(body)
+            state.ready[None].append(_loss(sender, had, letter.taken))
+            had = letter.taken
+        early.setdefault(letter.previous, []).append((mail, blobs))
+        while early and (previous := min(early)) <= had:
+            for mail, blobs in early.pop(previous):
+                letter = mail.parcel.letter
+                if letter.number > had:
+                    had = letter.number
+                    body = Body(blobs[0] if isinstance(mail.body, int) else mail.body)
+                    state.ready[sender[1] if letter.collective else None].append(body)
+                filed.append(mail)
+        state.had[sender] = had
+        return filed
+
+
+def _weight(received: Received) -> int:
+    return 256 + (len(received.data) if isinstance(received, Body) else 0)
+
+
+def _loss(sender: Party, had: int, taken: int) -> Unreachable:
+    return Unreachable(
+        f"messages {had + 1} to {taken} from rank {sender[1]} of job {sender[0]} went to an earlier attempt "
+        "of this job, and are lost with it: run both jobs again"
+    )
