@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "wire": {"topology", "schedule"},
     "fabric": {"topology", "wire"},
     "worker": {"schedule", "store", "wire"},
-    "net": {"topology", "worker"},
+    "net": {"topology", "wire", "worker"},
     "node": {"topology", "store", "wire", "fabric", "worker"},
     "host": {"topology", "schedule", "store", "wire", "fabric"},
     "ranks": {"topology", "store", "wire", "fabric", "node", "host"},
