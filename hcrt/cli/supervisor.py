@@ -48,14 +48,15 @@ class Supervisor:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             signal.signal(signal.SIGHUP, self._on_signal)
         most = 0 if self._joined else RELAUNCHES
-        for relaunches in range(most + 1):
-            if relaunches:
-                self._say(f"the launch died; starting it again ({relaunches} of {most})")
-            if self._launch_once(on_ready):
-                return
-            if self._reason_to_stop:
-                break
-            self._settings, on_ready = replace(self._settings, reopen_failed=False), lambda: None
+        with self._rundir.supervised():
+            for relaunches in range(most + 1):
+                if relaunches:
+                    self._say(f"the launch died; starting it again ({relaunches} of {most})")
+                if self._launch_once(on_ready):
+                    return
+                if self._reason_to_stop:
+                    break
+                self._settings, on_ready = replace(self._settings, reopen_failed=False), lambda: None
         times = f" {relaunches + 1} times" if relaunches else ""
         raise CubeLost(f"the launch died{times}: see {self._rundir.launch_log}")
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from hcrt.host.pause import Pause
 from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Checkpointed, Noted
-from hcrt.store import checkpoints
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, Restore
 
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from hcrt.host.run import Run
 
 DEFAULT_PERIOD = 300.0
+_MISSED = "could not be checkpointed: "
 
 
 class Checkpointer:
@@ -49,8 +49,8 @@ class Checkpointer:
         def write() -> None:
             pause.end(go_on)
             states = [pause.saves[rank][1][0] for rank in range(len(pause.saves))]
-            work = partial(checkpoints.write, run.host.recorder.rundir.checkpoints(self._job.id), states)
-            run.host.recorder.in_background(work, partial(self._written, pause.point % (1 << STEP_BITS)))
+            step = pause.point % (1 << STEP_BITS)
+            run.host.recorder.write_checkpoint(self._job.id, states, partial(self._written, step))
 
         pause = Pause(run, lambda: pause.save(), write, self._missed)
 
@@ -60,9 +60,13 @@ class Checkpointer:
             return
         self.busy, self._last = False, time.monotonic()
         self._run.host.scheduler.record(Checkpointed(time.time(), self._job.id, step))
+        if self._job.note.startswith(_MISSED):
+            self._note("")
 
     def _missed(self, why: str) -> None:
         self.busy, self._last = False, time.monotonic()
-        note = f"could not be checkpointed: {why}"
+        self._note(_MISSED + why)
+
+    def _note(self, note: str) -> None:
         if self._job.state == "running" and self._job.note != note:
             self._run.host.scheduler.record(Noted(time.time(), self._job.id, note))

@@ -1,8 +1,9 @@
 """All that the host writes to the run directory."""
 
+import contextlib
 import os
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,11 @@ class Recorder:
         self._loop = loop
         self._durable = durable
         self._sync_due = False
+        self._unsynced: list[Path] = []  # Results that the journal refers to.
+        # The folders decide, not the journal: a host can die between writing a checkpoint and recording it.
+        self._checkpointed = {
+            int(path.name) for path in rundir.all_checkpoints.glob("*") if path.name.isdecimal()
+        }
         self._thread = ThreadPoolExecutor(1)  # One, so that its work is done in order.
         self._finished: queue.SimpleQueue[Callback] = queue.SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
@@ -54,15 +60,25 @@ class Recorder:
         """Return what the journal is to hold of a function's result."""
         if pickle:
             _write(self.rundir.result(job), "wb", pickle if isinstance(pickle, bytes) else pickle.view)
+            if self._durable:
+                self._unsynced.append(self.rundir.result(job))
         return msgspec.json.decode(summary)
 
     def read_checkpoint(self, job: Job) -> list[Blob] | None:
-        return (
-            checkpoints.read_newest(self.rundir.checkpoints(job.id)) if job.checkpoint is not None else None
-        )
+        if job.id not in self._checkpointed or job.checkpoint is None:
+            return None
+        return checkpoints.read_newest(self.rundir.checkpoints(job.id))
+
+    def write_checkpoint(
+        self, job: int, states: Sequence[Blob], done: Callable[[OSError | None], object]
+    ) -> None:
+        self._checkpointed.add(job)
+        self.in_background(partial(checkpoints.write, self.rundir.checkpoints(job), states), done)
 
     def discard_checkpoints(self, job: int) -> None:
-        self._thread.submit(checkpoints.discard, self.rundir.checkpoints(job))
+        if job in self._checkpointed:
+            self._checkpointed.remove(job)
+            self._thread.submit(checkpoints.discard, self.rundir.checkpoints(job))
 
     def in_background(self, work: Callback, done: Callable[[OSError | None], object]) -> None:
         def conclude(future: Future[object]) -> None:
@@ -82,7 +98,7 @@ class Recorder:
     def close(self) -> None:
         self._thread.shutdown()
         if self._durable:
-            self.journal.sync()
+            self._make_durable(self._unsynced)
         self.journal.close()
 
     def _on_bell(self) -> None:
@@ -91,10 +107,42 @@ class Recorder:
 
     def _sync(self) -> None:
         self._sync_due = False
-        self._thread.submit(self.journal.sync)
+        results, self._unsynced = self._unsynced, []
+        self.in_background(partial(self._make_durable, results), _raise)
+
+    def _make_durable(self, results: Sequence[Path]) -> None:
+        for path in results:
+            with _naming(path), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                os.fsync(file.fileno())
+        with _naming(self.rundir.journal):
+            self.journal.sync()
+
+
+def _raise(error: OSError | None) -> None:
+    """A network file system may report a full disk only when it is told to sync."""
+    if error:
+        raise error
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The error of a write does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
 
 
 def _write(path: Path, mode: str, data: bytes | memoryview) -> None:
+    """Write all or nothing: half a line of a log would swallow the line that a resumed run adds."""
     path.parent.mkdir(exist_ok=True)
-    with path.open(mode) as file:
-        file.write(data)
+    with _naming(path):
+        file = path.open(mode)
+        size = file.tell()
+        try:
+            with file:
+                file.write(data)
+        except OSError:
+            os.truncate(path, size)
+            raise

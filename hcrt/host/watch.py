@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,11 @@ if TYPE_CHECKING:
 _PERIOD = 1.0
 # On this machine the kernel says whether a silent node is stopped or merely starved. Elsewhere silence is all
 # there is to go by, and it must outlast a busy machine and a network's hiccup.
-_STOPPED_SILENCE, _REMOTE_SILENCE = 3.0, 20.0
+# Silence is counted in the host's own checks, so the time that a whole run spends suspended does not count.
+_STOPPED_CHECKS, _REMOTE_CHECKS = 3, 20
+# A launch that is being killed loses its processes one by one. Jobs fail for want of a dead node only if the
+# host outlives it by this long.
+_MOURNING = 1.0
 
 
 class Watch:
@@ -23,7 +28,8 @@ class Watch:
         self.silent: set[int] = set()  # The ranks that are down, but may come back.
         self.dead: set[int] = set()
         self._host = host
-        self._awake_since = self._checked = time.monotonic()
+        self._checked = time.monotonic()
+        self._missed: Counter[int] = Counter()  # Checks in a row.
         self._pidfds: dict[int, int] = {}
         for rank in filter(host.roster.nearby, host.roster.nodes):
             try:
@@ -43,10 +49,13 @@ class Watch:
         self._host.node_up(self._host.roster.nodes[rank])
 
     def kill_silent(self) -> None:
-        """A stopped node would keep the launch from ending."""
-        for rank in self.silent & self._pidfds.keys():
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfds[rank], signal.SIGKILL)
+        """A stopped node would keep the launch from ending, even one that is not yet declared down."""
+        for rank, pidfd in self._pidfds.items():
+            member = self._host.roster.members[rank]
+            if _is_stopped(member.pid):
+                _fence(member.fork_server)
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
 
     def _died(self, rank: int) -> None:
         if (pidfd := self._pidfds.pop(rank, None)) is not None:
@@ -55,27 +64,37 @@ class Watch:
         self.silent.discard(rank)
         self.dead.add(rank)
         self._host.courier.forget(rank)
-        self._host.node_down(self._host.roster.nodes[rank], "its process died", for_good=True)
+        self._declare_dead(rank, for_good=False)
+        self._host.loop.after(_MOURNING, partial(self._declare_dead, rank, for_good=True))
+
+    def _declare_dead(self, rank: int, for_good: bool) -> None:
+        host = self._host
+        host.node_down(host.roster.nodes[rank], "its process died", for_good and not host.stopping)
 
     def _check(self) -> None:
-        host, now = self._host, time.monotonic()
-        if now - self._checked > 3 * _PERIOD:  # The host itself was suspended, so it has heard nobody.
-            self._awake_since = now
-        self._checked = now
+        host, since, self._checked = self._host, self._checked, time.monotonic()
         for rank in host.roster.nodes.keys() - self.silent - self.dead:
-            silence, member = now - max(host.links.heard(rank), self._awake_since), host.roster.members[rank]
-            if rank not in self._pidfds:
-                if silence > _REMOTE_SILENCE:
-                    self._give_up(rank, f"it has been silent for {silence:.0f} s")
-            elif silence > _STOPPED_SILENCE and _is_stopped(member.pid):
-                with contextlib.suppress(ProcessLookupError):  # Its workers must not run beside the rerun.
-                    os.kill(member.fork_server, FENCE)
+            member, nearby = host.roster.members[rank], rank in self._pidfds
+            missing = host.links.heard(rank) < since and (not nearby or _is_stopped(member.pid))
+            self._missed[rank] = self._missed[rank] + 1 if missing else 0
+            if nearby and self._missed[rank] == _STOPPED_CHECKS:
+                _fence(member.fork_server)
                 self._give_up(rank, "its process is stopped")
+            elif self._missed[rank] == _REMOTE_CHECKS:
+                self._give_up(rank, f"it has been silent for {_REMOTE_CHECKS * _PERIOD:.0f} s")
         host.loop.after(_PERIOD, self._check)
 
     def _give_up(self, rank: int, reason: str) -> None:
+        del self._missed[rank]
         self.silent.add(rank)
         self._host.node_down(self._host.roster.nodes[rank], reason, for_good=False)
+
+
+def _fence(fork_server: int) -> None:
+    """Have a stopped node's workers killed: they must not run beside the jobs' next attempts."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(fork_server, FENCE)
+        os.kill(fork_server, signal.SIGCONT)  # It may have been stopped along with its node.
 
 
 def _is_stopped(pid: int) -> bool:

@@ -49,8 +49,9 @@ class Journal:
             written = os.write(self._fd, lines)
             while written < len(lines):  # A disk that fills takes a part, and reports it at the next write.
                 written += os.write(self._fd, lines[written:])
-        except OSError:
+        except OSError as error:
             os.ftruncate(self._fd, self._size)
+            error.filename = str(self._rundir.journal)
             raise
         self._size += written
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ from hcrt.schedule.records import Record
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi0q")
 _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+_WHOLE_FILE_SHARED = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
 
 _DRAFT = ".journal-draft-"
 
@@ -26,6 +27,8 @@ class RunDirectory:
         self.path = Path(path).absolute()
         self.journal = self.path / "journal.jsonl"
         self.launch_log = self.path / "launch.log"
+        self.all_checkpoints = self.path / "checkpoints"
+        self.letters = self.path / "letters"
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], records: Iterable[Record]) -> "RunDirectory":
@@ -89,12 +92,19 @@ class RunDirectory:
 
     def is_live(self) -> bool:
         """Whether a host holds the lock, on this machine or another."""
-        try:
-            with self.journal.open("rb") as file:
-                kind: int = _FLOCK.unpack(fcntl.fcntl(file, _F_OFD_GETLK, _WHOLE_FILE))[0]
-        except OSError:
-            return False
-        return kind != fcntl.F_UNLCK
+        return _is_locked(self.journal)
+
+    def is_active(self) -> bool:
+        """Whether the run is live, or is being launched."""
+        return self.is_live() or _is_locked(self.launch_log)
+
+    @contextmanager
+    def supervised(self) -> Iterator[None]:
+        """Tell readers, by a lock on the launch's log, that a launch which dies will be started again."""
+        with self.launch_log.open("a+b") as file:
+            with suppress(OSError):  # The host will say that this file system has no locks.
+                fcntl.fcntl(file, _F_OFD_SETLK, _WHOLE_FILE_SHARED)
+            yield
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:
@@ -112,4 +122,13 @@ class RunDirectory:
         return self.path / f"results/{job}.pickle"
 
     def checkpoints(self, job: int) -> Path:
-        return self.path / f"checkpoints/{job}"
+        return self.all_checkpoints / str(job)
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            kind: int = _FLOCK.unpack(fcntl.fcntl(file, _F_OFD_GETLK, _WHOLE_FILE))[0]
+    except OSError:
+        return False
+    return kind != fcntl.F_UNLCK

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -15,6 +14,7 @@ from hcrt.store.journal import load
 from hcrt.store.results import results
 from hcrt.store.rundir import RunDirectory
 from tests.cli.program import Desk, all_ended, family, finish, signal_all, until
+from tests.faults.harm import small_disk
 
 RUN = ("run", "jobs.toml", "-n", "2", "--dir", "d")
 JOBS = """
@@ -161,26 +161,20 @@ def test_two_hosts_never_write_one_directory(desk):
 
 
 @pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", disk], capture_output=True
-    ).returncode:
-        pytest.skip("mounting is not allowed here")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
+def disk(tmp_path):
+    with small_disk(tmp_path / "disk") as path:
+        yield path
 
 
-def test_a_full_disk_is_named_and_corrupts_nothing(desk, small_disk):
+def test_a_full_disk_is_named_and_corrupts_nothing(desk, disk):
     many = f'[[job]]\nfunction = "os:getpid"\nsweep = {{ n = {list(range(200))} }}\nafter = "long"\n'
     desk.write("jobs.toml", JOBS + many)
     with desk.begin("run", "jobs.toml", "-n", "2", "--dir", "disk/d") as process:
         desk.await_file("stepping")
         with pytest.raises(OSError, match="No space"):
-            (small_disk / "ballast").write_bytes(bytes(1 << 20))
+            (disk / "ballast").write_bytes(bytes(1 << 20))
         desk.write("go", "")
         assert "No space left" in finish(process, 3).stderr
-    (small_disk / "ballast").unlink()
+    (disk / "ballast").unlink()
     assert "203 done" in desk.hcrt("resume", "--dir", "disk/d").stdout
     assert desk.read("marks").count("first") == 1

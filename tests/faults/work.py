@@ -1,0 +1,107 @@
+"""Jobs whose answers show whether any step was lost, repeated or mixed up."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import hcrt
+
+_MODULUS = 1_000_003
+
+
+def world():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def total(x):
+    return world().allreduce(x + world().rank)
+
+
+def ring(x):
+    """Return what the rank before this one was given, by way of the fabric."""
+    me = hcrt.here()
+    hcrt.net.send(x + me.rank, (me.rank + 1) % me.size)
+    return hcrt.net.recv()
+
+
+def kill_node_if(wanted):
+    if wanted:
+        os.kill(psutil.Process(os.getppid()).ppid(), signal.SIGKILL)
+        signal.pause()
+
+
+def spring(trap):
+    """If the test has set this trap, tell it so, and wait here until it has struck."""
+    with suppress(FileNotFoundError):
+        os.rename(trap, "sprung")
+        while os.path.exists("sprung"):
+            time.sleep(0.005)
+
+
+class State:
+    def __init__(self, cells):
+        self.values = np.arange(cells) + hcrt.here().rank
+        self.steps = 0
+        self.over = False
+
+    def __getstate__(self):
+        spring(f"trap-saving-{hcrt.here().job}")
+        return self.__dict__
+
+    def __setstate__(self, fields):
+        spring(f"trap-restoring-{hcrt.here().job}")
+        self.__dict__ = fields
+
+
+def mix(steps=None, cells=1000, gate="go", nap=0.02):
+    """Step so many times, or until the gate appears. Return the steps, a checksum and the first step."""
+    first = []
+    add = world().allreduce if hcrt.here().size > 1 else int
+
+    def step(state, i):
+        if not first:
+            first.append(i)
+            if hcrt.here().rank == 0:
+                mark(i, f"entered-{hcrt.here().job}")
+        state.values = (3 * state.values + i + add(int(state.values[0]))) % _MODULUS
+        state.steps += 1
+        state.over = steps is None and add(os.path.exists(gate)) > 0
+        time.sleep(nap)
+        return state
+
+    state = hcrt.iterate(step, lambda: State(cells), steps, lambda state: state.over)
+    return [state.steps, add(int(state.values.sum())), first[0]]
+
+
+def mixed(ranks, steps, cells=1000):
+    """The checksum that `mix` must come to."""
+    values = np.arange(cells) + np.arange(ranks)[:, None]
+    for i in range(steps):
+        values = (3 * values + i + values[:, 0].sum()) % _MODULUS
+    return int(values.sum())
+
+
+def mark(name, file="marks"):
+    """Leave a line for each time that a job is run."""
+    with Path(file).open("a") as marks:
+        print(name, file=marks)
+    return name
+
+
+def entries(job):
+    """Return the step from which each attempt of a `mix` went on."""
+    path = Path(f"entered-{job}")
+    return [int(word) for word in path.read_text().split()] if path.exists() else []
+
+
+if __name__ == "__main__":
+    answer = mix()
+    if hcrt.here().rank == 0:
+        Path("answer").write_text(repr(answer))
