@@ -75,7 +75,7 @@ class Desk:
                 case Wait(jobs=list(jobs)):
                     self._wait(session, ticket, jobs)
                 case Share():
-                    session.shares.add(share := host.shares.spread(blobs[0], host.roster.network.nodes))
+                    session.shares.add(share := host.shares.publish(blobs[0]))
                     session.reply(ticket, share)
                 case Unshare():
                     session.shares.remove(request.share)
