@@ -130,7 +130,7 @@ class Run:
             case Report():
                 self._on_report(rank, tidings, blobs)
             case Output():
-                if OPEN_MPI_GUARD.encode() in tidings.lines and b"OMPI_MCA_pml" not in tidings.lines:
+                if OPEN_MPI_GUARD.encode() in tidings.lines:
                     self.blame(tidings.job, _OPEN_MPI, 1)
             case Failed():
                 # A warm worker that died between jobs is no job's fault, but one that never started is.
