@@ -84,13 +84,19 @@ def test_frozen_nodes_are_fenced_and_rejoin():
         frozen = [alone, whole, *whole.children(recursive=True), *idle]
         signal_all(frozen, signal.SIGSTOP)
         late = [cube.run(["sh", "-c", f"echo {number} >> marks"]) for number in range(len(idle))]
+        for number in range(20):  # So many orders that those which follow must wait for the node's credit.
+            cube.share(number)
         until(lambda: set(states(cube).values()) == {"down"})
         assert all_ended(workers)
         Path("go").touch()
         alone.resume()
         for job in jobs + late:
             job.result(PATIENCE)
+        host = host_of(cube)
+        host.suspend()
         signal_all(frozen, signal.SIGCONT)
+        time.sleep(1)  # The nodes find their stale orders, and the host is slow to take them back.
+        host.resume()
         until(lambda: set(states(cube).values()) == {"free"})
         assert cube.options(ranks=6).submit(work.ring, 0).rank_results() == [5, 0, 1, 2, 3, 4]
     assert sorted(Path("marks").read_text().split()) == ["0", "1", "2", "3"]

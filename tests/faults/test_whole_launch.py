@@ -84,13 +84,17 @@ def await_events(number):
     until(lambda: len(journal(object)) >= goal)
 
 
+def await_end(folder):
+    until(lambda: not launch_in(folder) and not RunDirectory("run").is_live())
+
+
 def end_all(folder, number, rng):
     """Signal every process in a random order, as a batch system might, and wait for them."""
     processes = launch_in(folder)
     signal_all(rng.sample(processes, len(processes)), number)
     if number == signal.SIGKILL:
         until(lambda: signal_all(left := launch_in(folder), number) or not left)
-    until(lambda: not launch_in(folder))
+    await_end(folder)
 
 
 def check_loops():
@@ -147,7 +151,7 @@ def test_the_first_victims_of_a_killed_launch_fail_no_job(desk, folder, first):
         time.sleep(0.05)  # Time enough for the host to hear of it.
         signal_all(everything, signal.SIGKILL)
         process.wait()
-    assert all_ended(everything)
+    await_end(folder)
     assert [job.state for job in jobs()] == ["queued", "queued"]
     assert [file for file in memory if os.path.exists(file)] == []
 
@@ -186,7 +190,7 @@ def test_no_acknowledged_submission_is_lost(desk, folder):
             until(lambda: len(acknowledged) > 20)
             signal_all(processes, signal.SIGKILL)
             submitting.result(PATIENCE)
-    until(lambda: not launch_in(folder))
+    await_end(folder)
     desk.hcrt("resume", "--dir", "run")
     assert acknowledged.keys() <= {job.id for job in jobs() if job.state == "done"}
     assert set(acknowledged.values()) <= marks().keys()
