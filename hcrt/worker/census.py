@@ -11,7 +11,8 @@ from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import Any
 
-from hcrt.worker.link import live_mpi
+from hcrt.wire import system
+from hcrt.worker import link
 
 _GLANCE, _DEPTH = 16, 512
 # Leaked communicators cannot reach the next job, but MPICH has only 2,048.
@@ -93,8 +94,11 @@ class Census:
 def take() -> Census | None:
     """Return the census, which starts now if MPI is in use and it has not started yet."""
     global current
-    if current is None and (mpi := live_mpi()):
+    if current is None and (mpi := link.live_mpi()):
         current = Census(mpi)
+        # Every local rank has attached by now, and a launch that is killed whole could not remove the files.
+        if link.current and len(link.current.hire.machines) > 1:
+            system.unlink_world_memory(link.current.hire.world)
     return current
 
 
