@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from hcrt.client.connection import Connection
 from hcrt.errors import CubeLost, Refused
 from hcrt.ranks.keeper import READY, STOP_SIGNALS, WRONG_LAUNCHER, Keeper, Owner
+from hcrt.ranks.launchers import allocation_size, foreign_rank
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
 from hcrt.store.rundir import RunDirectory
@@ -28,6 +30,7 @@ from hcrt.wire.requests import Settings, Stop
 # Every node is three processes, so far more nodes than cores is a typing error that would swamp the machine.
 MOST_NODES_PER_CORE = 64
 _STOP_PATIENCE = 60.0
+_HYDRA_STACK = re.compile("callback returned error status|error waiting for (event|completion)")
 
 
 class _Pipes:
@@ -36,7 +39,8 @@ class _Pipes:
     def __init__(self) -> None:
         self._their_settings, self.settings = os.pipe()
         self.verdicts, self._their_verdicts = os.pipe()
-        self.owner = Owner(os.getpid(), self._their_settings, self._their_verdicts)
+        inode = os.fstat(self.settings).st_ino
+        self.owner = Owner(os.getpid(), self._their_settings, self._their_verdicts, inode)
         self._unread = b""
 
     def offer(self, settings: Settings | None) -> None:
@@ -61,17 +65,11 @@ def join_launch() -> int | None:
     """Take this process's part in a user's `mpirun`. Only rank 0 returns, with the number of nodes."""
     global _joined
     env = os.environ
-    if (
-        "HCRT_JOB" in env
-    ):  # The launcher's variables are then those of a job, which may run a cube of its own.
+    if "HCRT_JOB" in env:  # The launcher's variables are those of a job, which may run a cube of its own.
         return None
     if "PMI_FD" not in env:
-        for size, rank in (
-            ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-            ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
-        ):
-            if int(env.get(size, 1)) > 1:
-                raise Refused(WRONG_LAUNCHER) if env.get(rank, "0") == "0" else SystemExit(0)
+        if (rank := foreign_rank()) is not None:
+            raise SystemExit(0) if rank else Refused(WRONG_LAUNCHER)
         return None
     if int(env["PMI_SIZE"]) < 2:
         raise Refused(
@@ -90,9 +88,9 @@ def join_launch() -> int | None:
 
 
 def default_size() -> int:
-    """Return the number of tasks of the batch allocation, or else of this process's physical cores."""
-    if tasks := os.environ.get("SLURM_NTASKS"):
-        return int(tasks)
+    """Return the number of cores of the batch allocation, or else of this process's physical cores."""
+    if size := allocation_size():
+        return size
     cores = set()
     for cpu in os.sched_getaffinity(0):
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -136,6 +134,7 @@ class Launch:
         settings = checked(settings)
         self.rundir = RunDirectory(settings.dir)
         self._process: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
         self._pipes = _joined[0] if _joined else _Pipes()
         self._pidfd = os.pidfd_open(_joined[1].child if _joined else self._start(settings))
         try:
@@ -170,12 +169,14 @@ class Launch:
         assert settings.size
         ranks = [sys.executable, "-P", "-m", "hcrt.ranks", *map(str, self._pipes.owner)]
         with self.rundir.launch_log.open("ab") as log:
+            self._log_start = log.tell()
             self._process = subprocess.Popen(
                 [find_mpiexec(), *settings.mpiexec_args, "-n", str(settings.size + 1), *ranks],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=own_environment(),
+                # Hydra's srun would otherwise wait for cores that the client's own step holds.
+                env={"SLURM_OVERLAP": "1"} | own_environment(),
                 start_new_session=True,  # Ctrl-C is for the client, which decides what it means.
             )
         return self._process.pid
@@ -189,10 +190,14 @@ class Launch:
             os.close(self._pidfd)
 
     def _last_words(self) -> str:
+        text = ""
         with contextlib.suppress(OSError):
-            if lines := self.rundir.launch_log.read_text(errors="replace").splitlines()[-12:]:
-                return ":\n  " + "\n  ".join(lines)
-        return ""
+            text = self.rundir.launch_log.read_bytes()[self._log_start :].decode(errors="replace")
+        # Hydra follows each cause with the calls that led to it.
+        lines = [line for line in dict.fromkeys(text.splitlines()) if line and not _HYDRA_STACK.search(line)]
+        if "Launch proxy failed" in text:
+            lines.append("A machine does not answer: leave it out, or check that ssh reaches it unasked.")
+        return "".join([":" if lines else "", *(f"\n  {line}" for line in lines[-12:])])
 
 
 def _readable(fds: list[int], timeout: float | None) -> list[int]:

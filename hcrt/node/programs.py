@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hcrt.wire import system
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import Failed
-from hcrt.wire.environment import LOOPBACK_NETWORK, OPEN_MPI_GUARD, chooses_network
+from hcrt.wire.environment import LOOPBACK_NETWORK, NO_OPEN_MPI, chooses_network
 from hcrt.wire.spawning import SERVER_FD, WORKER_FDS, Descriptors, Spawn
 
 # Variables that Python, the loader, numpy or MPI's own libraries have read before the server forks.
@@ -82,7 +82,7 @@ class Program(NamedTuple):
             ours = self.is_ours and system.has_loopback_network()
             env |= LOOPBACK_NETWORK if ours else {"UCX_TLS": "self,sm"}
         if size > 1:
-            env["OMPI_MCA_pml"] = OPEN_MPI_GUARD
+            env |= NO_OPEN_MPI
         return env | {
             "PMI_FD": str(WORKER_FDS.pmi),
             "PMI_RANK": str(hire.rank),

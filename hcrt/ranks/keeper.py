@@ -19,7 +19,7 @@ READY = "ready"  # The host's first verdict, if all is well.
 WRONG_LAUNCHER = (
     "the launcher has started separate processes rather than one MPI launch, so it is not MPICH's: "
     f"use {os.path.join(os.path.dirname(sys.executable), 'mpiexec')} or `srun --mpi=pmi2`, "
-    "or leave the launcher out and hcrt starts its own"
+    "or leave the launcher out and HCRT_MPIEXEC unset, and hcrt starts its own"
 )
 _ABORT_CODE = 3
 
@@ -30,6 +30,13 @@ class Owner(NamedTuple):
     pid: int
     settings: int  # Its descriptor of the pipe from which the host reads its settings.
     verdicts: int  # And of the one on which the host says that it is ready, or why it is not.
+    inode: int  # Of the first pipe. On another machine the same pid may be any process's.
+
+    def path(self, fd: int) -> str:
+        """Return the way to one of its pipes, or raise OSError if it is not here."""
+        if os.readlink(f"/proc/{self.pid}/fd/{self.settings}") != f"pipe:[{self.inode}]":
+            raise ProcessLookupError
+        return f"/proc/{self.pid}/fd/{fd}"
 
 
 class Keeper:

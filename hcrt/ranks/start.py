@@ -17,6 +17,8 @@ from hcrt.errors import Refused
 from hcrt.fabric.environment import mpi_environment
 from hcrt.node.forks import ForkServer
 from hcrt.ranks.keeper import ENDED_WELL, JOINED, READY, STOP_SIGNALS, WRONG_LAUNCHER, Owner
+from hcrt.ranks.launchers import local_place
+from hcrt.ranks.tidy import launch_memory_removed
 from hcrt.topology.network import parse_network
 from hcrt.wire import system
 from hcrt.wire.environment import LOOPBACK_NETWORK, chooses_network
@@ -26,6 +28,11 @@ from hcrt.wire.roster import HOST, Member, Roster
 
 if TYPE_CHECKING:
     from hcrt.fabric.links import Links
+
+_NO_CLIENT = (
+    "hcrt: rank 0 is on {}, and finds no client there: name the client's machine first, "
+    "or start hcrt on the first machine of the allocation, as sbatch does"
+)
 
 
 def live(owner: Owner, keeper: int) -> NoReturn:
@@ -48,7 +55,7 @@ class _Rank:
         self._loop = Loop()
         is_host = os.environ.get("PMI_RANK", "0") == "0"
         self._forks = None if is_host else ForkServer()
-        if self._forks and int(os.environ.get("MPI_LOCALRANKID", 0)) < len(os.sched_getaffinity(0)):
+        if self._forks and local_place().index < len(os.sched_getaffinity(0)):
             self._forks.preload((), ())  # Where cores are short, the others wait for their first job.
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -68,13 +75,13 @@ class _Rank:
                 self._forks.close()
 
     def _take_part(self) -> None:
-        comm = _initialise_mpi()
+        with launch_memory_removed():
+            comm = _initialise_mpi()
         os.write(self._keeper, JOINED)
         # Each step below is collective, so that a refusal anywhere ends every rank together.
         settings, token = comm.bcast(
             (self._read_settings(), os.urandom(8).hex()) if comm.rank == HOST else None
         )
-        _unlink_own_memory()
         if settings is None:  # The owner gave up before it needed the launch.
             return
         error = ""
@@ -91,9 +98,12 @@ class _Rank:
 
         links = Links(self._loop, comm, [member.machine for member in members], token)
         if self._forks:
+            from hcrt.node.lease import Lease
             from hcrt.node.node import Node
 
             node = Node(self._loop, links, roster, self._forks)
+            if not roster.nearby(HOST):
+                Lease(node, links)
             gc.freeze()
             node.run()
         else:
@@ -137,16 +147,16 @@ class _Rank:
 
     def _read_settings(self) -> Settings | None:
         try:
-            with open(f"/proc/{self._owner.pid}/fd/{self._owner.settings}", "rb") as pipe:
+            with open(self._owner.path(self._owner.settings), "rb") as pipe:
                 return msgspec.json.decode(pipe.readline(), type=Settings | None)
         except (OSError, msgspec.DecodeError):
-            print("hcrt: rank 0 finds no client: it must run on the client's machine", file=sys.stderr)
+            print(_NO_CLIENT.format(socket.gethostname()), file=sys.stderr)
             return None
 
     def _tell_owner(self, verdict: str) -> None:
         with (
             contextlib.suppress(OSError),
-            open(f"/proc/{self._owner.pid}/fd/{self._owner.verdicts}", "wb") as pipe,
+            open(self._owner.path(self._owner.verdicts), "wb") as pipe,
         ):
             pipe.write(msgspec.json.encode(verdict) + b"\n")
 
@@ -162,22 +172,14 @@ def _initialise_mpi() -> Any:
     system.check_mpi_library()
     if "PMI_RANK" not in os.environ:
         raise Refused(WRONG_LAUNCHER)
-    env = os.environ
-    if env.get("MPI_LOCALNRANKS") == env.get("PMI_SIZE") and not chooses_network(env):
+    env, neighbours = os.environ, local_place().count
+    if neighbours == int(env["PMI_SIZE"]) and not chooses_network(env):
         env.update(LOOPBACK_NETWORK if system.has_loopback_network() else {"UCX_TLS": "self,sm"})
-    for name, value in mpi_environment(int(env.get("MPI_LOCALNRANKS", 1))).items():
+    for name, value in mpi_environment(neighbours).items():
         env.setdefault(name, value)
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size != int(env["PMI_SIZE"]):
         raise Refused(WRONG_LAUNCHER)
+    MPI.COMM_WORLD.Barrier()  # Every rank has mapped the launch's memory from here on.
     return MPI.COMM_WORLD
-
-
-def _unlink_own_memory() -> None:
-    """Every rank has mapped it by now, and MPICH would remove the file only in MPI_Finalize."""
-    with open("/proc/self/maps") as maps:
-        for path in {line.split()[-1] for line in maps}:
-            if path.startswith("/dev/shm/mpich_shm_"):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)

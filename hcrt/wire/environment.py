@@ -8,8 +8,10 @@ from collections.abc import Mapping
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 # Open MPI ignores PMI-1, so K ranks of such a program would each run alone and report success. Asking it for
-# a component that does not exist makes MPI_Init fail instead, with this name in its message.
-OPEN_MPI_GUARD = "hcrt_needs_the_launcher_option_for_Open_MPI"
+# a component that does not exist makes MPI_Init fail instead, with these words. Every version picks its timer
+# first of all, and no user's script chooses one.
+NO_OPEN_MPI = {"OMPI_MCA_timer": "hcrt_needs_the_launcher_option_for_Open_MPI"}
+OPEN_MPI_GUARD = f"Component: {NO_OPEN_MPI['OMPI_MCA_timer']}"
 
 # On one machine MPICH talks through shared memory, but still starts its network module. This one starts
 # in half the time of the default, and listens on loopback only.
@@ -17,6 +19,7 @@ LOOPBACK_NETWORK = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI
 
 _OF_LAUNCHERS = re.compile(
     r"PMIX?_|HYDI_|MPI_LOCAL|OMPI_COMM_WORLD_|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
+    r"|SLURM_(STEP_|STEPID|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM_|PTY_)"
     r"|HCRT_(JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)$"
 )
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -42,6 +45,8 @@ def with_job_defaults(env: Mapping[str, str]) -> dict[str, str]:
         # Unbuffered output can be read while a job runs, and survives its crash.
         "PYTHONUNBUFFERED": "1",
         "GFORTRAN_UNBUFFERED_PRECONNECTED": "y",
+        # A job that is entered again on another node must find its sets in the same order.
+        "PYTHONHASHSEED": "0",
         **env,
     }
 

@@ -32,8 +32,8 @@ class Machine:
         self.name = name
         pids = ("--pid", "--fork", "--mount-proc") if own_pids else ()
         script = (
-            f"hostname {name} && mount -t tmpfs shm /dev/shm && mount --bind {shlex.quote(str(hosts))} /etc/hosts"
-            " && ip link set lo up && echo ready && read -r _"
+            f"hostname {name} && mount -t tmpfs shm /dev/shm"
+            f" && mount --bind {shlex.quote(str(hosts))} /etc/hosts && ip link set lo up && echo ready && read -r _"
         )
         self._holder = subprocess.Popen(
             ["unshare", *_OWN, *pids, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -76,7 +76,9 @@ class Machines:
         folder = Path(folder)
         addresses = {name: f"10.77.0.{number}" for number, name in enumerate(names, 1)}
         hosts = folder / "hosts"
-        hosts.write_text("127.0.0.1 localhost\n" + "".join(f"{at} {name}\n" for name, at in addresses.items()))
+        hosts.write_text(
+            "127.0.0.1 localhost\n" + "".join(f"{at} {name}\n" for name, at in addresses.items())
+        )
         self._switch = Machine("switch", hosts, own_pids=False)
         self._switch.run("ip", "link", "add", "bridge0", "up", "type", "bridge")
         self._all = {name: Machine(name, hosts, own_pids=name != names[0]) for name in names}

@@ -1,0 +1,51 @@
+"""What launchers and batch systems say in a process's environment."""
+
+import os
+import re
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    """Among the ranks of a launch that share a machine."""
+
+    index: int
+    count: int
+
+
+def local_place() -> Place:
+    env = os.environ
+    if "MPI_LOCALNRANKS" in env:
+        return Place(int(env["MPI_LOCALRANKID"]), int(env["MPI_LOCALNRANKS"]))
+    if "SLURM_STEP_TASKS_PER_NODE" in env:
+        counts = _expand(env["SLURM_STEP_TASKS_PER_NODE"])
+        return Place(int(env["SLURM_LOCALID"]), counts[int(env["SLURM_NODEID"])])
+    return Place(0, 1)
+
+
+def foreign_rank() -> int | None:
+    """Return this process's rank if it is one of several that a launcher has started without PMI-1."""
+    env = os.environ
+    if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return int(env["OMPI_COMM_WORLD_RANK"])
+    # What is typed into the shell of `srun --pty` runs once, however many tasks the step has.
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+        return int(env["SLURM_PROCID"])
+    return None
+
+
+def allocation_size() -> int | None:
+    """Return the cores of the Slurm allocation. A job of hcrt's has only its own share of them."""
+    env = os.environ
+    if "SLURM_TASKS_PER_NODE" not in env or "HCRT_JOB" in env:
+        return None
+    return sum(_expand(env["SLURM_TASKS_PER_NODE"])) * int(env.get("SLURM_CPUS_PER_TASK", 1))
+
+
+def _expand(counts: str) -> list[int]:
+    """Read one of Slurm's lists of a number for each machine.
+
+    >>> _expand("4(x2),1")
+    [4, 4, 1]
+    """
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(count) for count, times in runs for _ in range(int(times or 1))]
