@@ -142,11 +142,13 @@ def test_ctrl_c_ends_a_start_that_hangs(desk):
 def test_a_run_of_format_1_is_read_and_resumed(desk):
     shutil.copytree(Path(__file__).with_name("format-1"), desk.path / "d")
     states = {"plain": "done", "pickled": "done", "broken": "failed", "heir": "skipped", "late": "queued"}
+    states["saved"] = "queued"
     assert desk.states("--dir", "d") == states
     assert results(desk.path / "d") == {"plain": {"a": 1}, "pickled": Fraction(1, 3)}
     assert desk.hcrt("logs", "broken", "--dir", "d").stdout == "out\nlast words\n"
     desk.hcrt("resume", "--dir", "d", code=1)
-    assert desk.states("--dir", "d") == states | {"late": "done"}
+    assert desk.states("--dir", "d") == states | {"late": "done", "saved": "done"}
+    assert desk.hcrt("logs", "saved", "--rank", "0", "--dir", "d").stdout == "checkpoint 9900\n"
 
 
 def test_two_hosts_never_write_one_directory(desk):

@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import hcrt
@@ -128,3 +129,18 @@ def test_a_suspended_run_declares_nothing_down_though_the_host_wakes_first():
         Path("go").touch()
         job.result(PATIENCE)
     assert downs() == [] and journal(Requeued) == []
+
+
+@pytest.mark.slow
+def test_a_node_that_is_starved_of_cpu_stays_up():
+    cpu = min(os.sched_getaffinity(0))
+    with doomed_cube(2) as cube:
+        node = node_processes(cube.nodes())["0"]
+        node.cpu_affinity([cpu])
+        os.sched_setscheduler(node.pid, os.SCHED_IDLE, os.sched_param(0))
+        spin = ["taskset", "-c", str(cpu), "timeout", "8", "sh", "-c", "while :; do :; done"]
+        hogs = [psutil.Popen(spin) for _ in range(4)]
+        job = cube.options(ranks=2).submit(work.total, 0)
+        psutil.wait_procs(hogs)
+        assert job.result(PATIENCE) == 1
+    assert downs() == []
