@@ -9,10 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from hcrt.cli.common import printable
 from hcrt.cli.progress import Progress
-from hcrt.cli.tables import elapsed, headline, shorten, subcubes, tally
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import elapsed, headline, printable, shorten, subcubes, tally
 
 _RUNNING_ROWS = 12
 
@@ -30,8 +29,8 @@ class Bar(Progress):
             Group(*self._running(), self._bar(), _line(tally(self.ledger.counts))), refresh=True
         )
 
-    def say(self, news: str) -> None:
-        self._console.print(Text(self.stamped(news)))
+    def say(self, text: str) -> None:
+        self._console.print(Text(self.stamped(text)))
 
     def report(self) -> None:
         """The bar already says it."""

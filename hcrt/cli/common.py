@@ -5,16 +5,16 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 import msgspec
 
 from hcrt.errors import Refused
+from hcrt.schedule.ledger import Job, Ledger
 from hcrt.store.rundir import RunDirectory
-
-if TYPE_CHECKING:
-    from hcrt.schedule.ledger import Job, Ledger
+from hcrt.views.words import UNPRINTABLE
+from hcrt.views.words import printable as printable
 
 RUNS = Path("hcrt-runs")
 
@@ -31,22 +31,6 @@ dir_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
-# Control codes, line separators, the marks that reorder text, and bytes that were not UTF-8.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str | bytes, keep: str = "") -> str:
-    r"""Spell out whatever a terminal would obey instead of show, except the characters in `keep`.
-
-    >>> print(printable(b"\x1b[2J caf\xc3\xa9 \xff"))
-    \x1b[2J café \xff
-    """
-    if isinstance(text, bytes):
-        text = text.decode(errors="backslashreplace")
-    if text.isprintable():
-        return text
-    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
-
 
 def complain(message: str) -> None:
     print("hcrt:", printable(message, keep="\n"), file=sys.stderr, flush=True)
@@ -55,7 +39,7 @@ def complain(message: str) -> None:
 def print_json(document: object) -> None:
     # JSON escapes the ASCII control codes itself, but not those above them.
     text = msgspec.json.encode(document).decode()
-    click.echo(text if text.isascii() else _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+    click.echo(text if text.isascii() else UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def find_run(directory: Path | None, *, live: bool | None = None) -> RunDirectory:
@@ -87,7 +71,7 @@ def dir_flag(rundir: RunDirectory) -> str:
     return f"--dir {shlex.quote(short_path(rundir))}"
 
 
-def find_jobs(ledger: "Ledger", words: Iterable[str]) -> list["Job"]:
+def find_jobs(ledger: Ledger, words: Iterable[str]) -> list[Job]:
     """Return the jobs that these words stand for: each is an id, or else a name, or else a name's pattern."""
     found: dict[int, Job] = {}
     for word in words:
@@ -99,7 +83,7 @@ def find_jobs(ledger: "Ledger", words: Iterable[str]) -> list["Job"]:
     return list(found.values())
 
 
-def find_job(ledger: "Ledger", word: str) -> "Job":
+def find_job(ledger: Ledger, word: str) -> Job:
     jobs = find_jobs(ledger, [word])
     if len(jobs) > 1:
         ids = ", ".join(str(job.id) for job in jobs[-8:])
@@ -111,7 +95,7 @@ def is_id(word: str) -> bool:
     return re.fullmatch("[1-9][0-9]{0,17}", word) is not None
 
 
-def named(jobs: Iterable["Job"], pattern: str) -> list["Job"]:
+def named(jobs: Iterable[Job], pattern: str) -> list[Job]:
     """Return the jobs of exactly this name or, if there are none, those whose names fit the shell pattern."""
     from fnmatch import fnmatchcase
 

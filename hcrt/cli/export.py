@@ -13,10 +13,11 @@ from typing import Any
 import click
 import msgspec
 
-from hcrt.cli.common import dir_option, find_run, json_option, print_json, printable
+from hcrt.cli.common import dir_option, find_run, json_option, print_json
 from hcrt.cli.listings import chosen, filter_options
 from hcrt.schedule.ledger import Job, Ledger
 from hcrt.store.journal import load
+from hcrt.views.words import printable
 
 _TIMES = ("submitted", "started", "ended")
 _COLUMNS = ("id", "name", "state", "reason", "ranks", "nodes", "exit_code", "attempts", "migrations", *_TIMES)

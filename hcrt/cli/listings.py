@@ -9,9 +9,10 @@ from pathlib import Path
 import click
 
 from hcrt.cli.common import Verb, dir_option, find_run, json_option, named, print_json
-from hcrt.cli.tables import STATES, elapsed, headline, print_table, shorten, subcubes, tally
+from hcrt.cli.tables import print_table
 from hcrt.schedule.ledger import Job, Ledger
 from hcrt.store.journal import load
+from hcrt.views.words import STATES, elapsed, faulty_links, headline, shorten, subcubes, tally
 
 _ROWS = 50
 
@@ -102,8 +103,7 @@ def nodes(as_json: bool, directory: Path | None) -> None:
         for record in records
     ]
     print_table(("NODE", "MACHINE", "PID", "STATE", "JOB"), rows, right=("PID",))
-    if ledger.network and ledger.faults:
-        name = ledger.network.name
-        print("Faulty links:", ", ".join(f"{name(a)}-{name(b)}" for a, b in sorted(ledger.faults)))
+    if ledger.faults:
+        print("Faulty links:", faulty_links(ledger))
     if ledger.stopped:
         print("This launch has ended.")

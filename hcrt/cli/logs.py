@@ -7,16 +7,15 @@ from pathlib import Path
 
 import click
 
-from hcrt.cli.common import dir_flag, dir_option, find_job, find_run, printable
-from hcrt.cli.tables import END_STATES, label
+from hcrt.cli.common import dir_flag, dir_option, find_job, find_run
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import Ended
 from hcrt.store.journal import JournalReader, load
 from hcrt.store.logs import Line, parse
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import END_STATES, label, printable, shown
 
 _CHUNK = 1 << 20
-_TAIL = 1 << 16
 
 
 class LogReader:
@@ -57,22 +56,6 @@ class LogReader:
             time.sleep(
                 min(0.002 + (time.monotonic() - began) / 20, 0.1)
             )  # Short jobs are seen to end at once.
-
-
-def last_lines(rundir: RunDirectory, job: int, count: int) -> list[Line]:
-    log = rundir.log(job)
-    if not log.exists():
-        return []
-    with log.open("rb") as file:
-        if file.seek(max(log.stat().st_size - _TAIL, 0)):
-            file.readline()
-        return [line for line in parse(file.read()) if line.text.strip()][-count:]
-
-
-def shown(line: Line, *, with_rank: bool) -> list[str]:
-    """Return a line as it is safe to show: several, where carriage returns drew one over another."""
-    prefix = "hcrt: " if line.stream == "h" else f"[{line.rank}] " if with_rank else ""
-    return [prefix + printable(part, keep="\t") for part in line.text.splitlines()]
 
 
 @click.command()

@@ -3,12 +3,22 @@
 import time
 from collections import deque
 
-from hcrt.cli.common import printable
-from hcrt.cli.tables import headline, label, shorten, span, subcubes, tally
-from hcrt.schedule.ledger import Ledger, counted
-from hcrt.schedule.records import Ended, Launched, Moved, Moving, NodeChanged, Record, Requeued, Started
+from hcrt.schedule.ledger import Ledger
+from hcrt.schedule.records import (
+    Ended,
+    Faulted,
+    Launched,
+    Moved,
+    Moving,
+    NodeChanged,
+    Record,
+    Requeued,
+    Started,
+    Stayed,
+)
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import news, printable, span, tally
 
 _SMALL_RUN = 50  # Up to this many jobs, each start and end gets a line.
 _TROUBLES = 20  # In a larger run only failures and moves do, this many between two reports.
@@ -30,8 +40,8 @@ class Progress:
         for record in self._journal.read():
             self.ledger.apply(record)
             self._endings += isinstance(record, Ended)
-            if news := self._news(record):
-                self.say(news)
+            if self._worth_telling(record):
+                self.say(news(self.ledger, record))
         now = time.monotonic()
         if self.ledger.running if not self._samples else self._endings > self._samples[-1][1]:
             self._samples.append((now, self._endings))
@@ -40,8 +50,8 @@ class Progress:
             self._reported, self._troubles = now, 0
             self.report()
 
-    def say(self, news: str) -> None:
-        print(self.stamped(news), flush=True)
+    def say(self, text: str) -> None:
+        print(self.stamped(text), flush=True)
 
     def report(self) -> None:
         self.say(f"{self.status()} ({tally(self.ledger.counts)})")
@@ -49,8 +59,8 @@ class Progress:
     def close(self) -> None:
         pass
 
-    def stamped(self, news: str) -> str:
-        return f"{span(time.monotonic() - self._began):>7}  {printable(news)}"
+    def stamped(self, text: str) -> str:
+        return f"{span(time.monotonic() - self._began):>7}  {printable(text)}"
 
     def status(self) -> str:
         total, left = len(self.ledger.jobs), self.ledger.unfinished
@@ -62,30 +72,14 @@ class Progress:
             text += f", {rate * per:,.1f} jobs/{unit}, {span(left / rate)} left"
         return text
 
-    def _news(self, record: Record) -> str:
-        network = self.ledger.network
-        if isinstance(record, Launched):
-            machines = counted(len({site.machine for site in record.sites}), "machine")
-            return f"launched {counted(len(record.sites), 'node')} ({record.topology}) on {machines}"
-        if isinstance(record, NodeChanged) and network:
-            return f"node {network.name(record.node)} is {record.state}: {record.reason}".removesuffix(": ")
-        if not isinstance(record, Started | Ended | Requeued | Moving | Moved):
-            return ""
-        job = self.ledger.jobs[record.id]
-        if len(self.ledger.jobs) > _SMALL_RUN:
-            if isinstance(record, Started) or job.state in ("done", "skipped") or self._troubles == _TROUBLES:
-                return ""
-            self._troubles += 1
-        note = shorten(headline(job.note), 200)
-        match record:
-            case Started():
-                return f"{label(job)} started on {subcubes(job)}"
-            case Moving():
-                return f"{label(job)} is moving from {subcubes(job)} {note}"
-            case Moved():
-                return f"{label(job)} moved to {subcubes(job)}, pausing for {record.pause * 1000:.0f} ms"
-            case Requeued():
-                return f"{label(job)} is queued again: {note}"
-            case Ended(state="done"):
-                return f"{label(job)} done in {span(record.time - (job.started or record.time))}"
-        return f"{label(job)} {job.state}: {note}"
+    def _worth_telling(self, record: Record) -> bool:
+        if isinstance(record, Launched | NodeChanged | Faulted):
+            return True
+        if not isinstance(record, Started | Ended | Requeued | Moving | Moved | Stayed):
+            return False
+        if len(self.ledger.jobs) <= _SMALL_RUN:
+            return True
+        if isinstance(record, Started) or self.ledger.jobs[record.id].state in ("done", "skipped"):
+            return False
+        self._troubles += 1
+        return self._troubles <= _TROUBLES

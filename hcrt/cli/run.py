@@ -10,7 +10,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from hcrt.cli.common import complain, dir_option, find_run, printable, short_path
+from hcrt.cli.common import complain, dir_option, find_run, short_path
 from hcrt.cli.progress import Progress
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import conclude
@@ -23,6 +23,7 @@ from hcrt.schedule.ledger import Ledger, counted
 from hcrt.schedule.records import Command
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import printable
 from hcrt.wire.requests import Settings
 
 _REOPENED = ("failed", "timeout", "skipped")

@@ -12,7 +12,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from hcrt.cli.common import dir_flag, dir_option, find_run, printable, short_path
+from hcrt.cli.common import dir_flag, dir_option, find_run, short_path
 from hcrt.cli.live import await_release
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import UNFINISHED
@@ -24,6 +24,7 @@ from hcrt.schedule.ledger import counted
 from hcrt.schedule.records import FORMAT, Created
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import printable
 from hcrt.wire.requests import Stop
 
 

@@ -13,7 +13,6 @@ from hcrt.cli.common import complain, dir_option, find_jobs, find_run, is_id
 from hcrt.cli.live import ask, live_run
 from hcrt.cli.logs import LogReader, replay
 from hcrt.cli.summary import conclude
-from hcrt.cli.tables import END_STATES, label
 from hcrt.client.connection import surroundings
 from hcrt.client.options import as_words, make_options
 from hcrt.errors import CubeLost, Refused
@@ -21,6 +20,7 @@ from hcrt.schedule.ledger import counted
 from hcrt.schedule.records import Command, Options
 from hcrt.store.journal import JournalReader, load
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import END_STATES, label
 from hcrt.wire.requests import Cancel, NewJob, Submit, Wait
 
 _TIMED_OUT = 124  # As timeout(1) has it.

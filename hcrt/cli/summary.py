@@ -3,11 +3,21 @@
 from collections import Counter
 from collections.abc import Collection
 
-from hcrt.cli.common import dir_flag, printable
-from hcrt.cli.logs import last_lines, shown
-from hcrt.cli.tables import END_STATES, headline, label, shorten, span, tally
+from hcrt.cli.common import dir_flag
 from hcrt.schedule.ledger import Job
+from hcrt.store.logs import last_lines
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import (
+    END_STATES,
+    FAILED_STATES,
+    headline,
+    label,
+    printable,
+    shorten,
+    shown,
+    span,
+    tally,
+)
 
 ALL_DONE, SOME_FAILED, UNFINISHED = 0, 1, 3
 
@@ -18,7 +28,7 @@ _LAST_LINES = 8
 def conclude(rundir: RunDirectory, jobs: Collection[Job], seconds: float | None = None) -> int:
     """Print the summary of these jobs, and return the exit code that they call for."""
     where = printable(dir_flag(rundir))
-    failures = [job for job in jobs if job.state in ("failed", "timeout")]
+    failures = [job for job in jobs if job.state in FAILED_STATES]
     told = _examples(failures)
     for job in told:
         _explain(rundir, job, where)
@@ -46,7 +56,7 @@ def _examples(failures: list[Job]) -> list[Job]:
 def _explain(rundir: RunDirectory, job: Job, where: str) -> None:
     verb = "timed out" if job.state == "timeout" else "failed"
     print(f"\n{label(job)} {verb}: {shorten(printable(headline(job.note)), 400)}")
-    lines = last_lines(rundir, job.id, _LAST_LINES)
+    lines = last_lines(rundir.log(job.id), _LAST_LINES)
     texts = [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]
     for text in texts[-_LAST_LINES:]:
         print("  |", shorten(text, 200))

@@ -1,0 +1,200 @@
+"""A run's past, folded from its records: who held which nodes when, who waited, and what went wrong.
+
+Times are on the run's own clock, which goes only while a launch is up. So a run that was resumed the next day
+has no night in the middle, and the night counts neither as waiting nor as idle nodes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from hcrt.schedule.ledger import Ledger
+from hcrt.schedule.records import (
+    Ended,
+    Faulted,
+    Launched,
+    Moved,
+    NodeChanged,
+    Record,
+    Requeued,
+    Started,
+    Stayed,
+    Stopped,
+    Submitted,
+    Traffic,
+)
+from hcrt.topology.network import Network
+from hcrt.views.words import news
+
+MarkKind = Literal["launch", "move", "fault", "node"]
+
+
+class Place(Struct):
+    """Some nodes. A node's row is its position in its launch, so launches of different sizes line up."""
+
+    name: str
+    rows: list[tuple[int, int]]  # Runs of consecutive rows: the first, and how many.
+
+
+class Stint(Struct, array_like=True, gc=False):
+    """One stay of a job in one place."""
+
+    job: int
+    place: int
+    start: float
+    end: float = 0.0
+    outcome: str = "running"  # Or a job's end state, "moved" or "requeued".
+
+
+class Outage(Struct):
+    row: int
+    state: str
+    start: float
+    end: float = 0.0
+
+
+class Mark(Struct):
+    time: float
+    kind: MarkKind
+    text: str
+    rows: list[int] = []  # The ends of the links that have just failed.
+
+
+class History:
+    def __init__(self, records: Sequence[Record], live_at: float | None) -> None:
+        """`live_at` is the present time, if the run is live."""
+        self.ledger = Ledger()
+        self.network: Network | None = None  # The largest that the run had.
+        self.launches: list[Launched] = []
+        self.now = 0.0
+        self.capacity = 0.0  # Node-seconds, busy or not.
+        self.places: list[Place] = []
+        self.stints: list[Stint] = []
+        self.waits: list[tuple[float, float]] = []  # From and until, for each stay in the queue.
+        self.first_waits: dict[int, float] = {}  # By job, from its submission to its first start.
+        self.outages: list[Outage] = []
+        self.marks: list[Mark] = []
+        self.traffic: Counter[tuple[int, int]] = Counter()  # Bytes both ways, by the rows of a link's ends.
+        self.faulty: set[tuple[int, int]] = set()  # Links that ever were, by rows too.
+        self._origin: float | None = None  # The time of the epoch at which the clock read 0, while it goes.
+        self._began = 0.0  # What the clock read at the latest launch.
+        self._rows: dict[int, int] = {}
+        self._place_ids: dict[tuple[int, ...], int] = {}
+        self._staying: dict[int, Stint] = {}
+        self._queued: dict[int, float] = {}
+        self._out: dict[int, Outage] = {}
+        for record in records:
+            self._take(record)
+        if self._origin is not None:
+            if live_at is None:
+                self._take(Stopped(records[-1].time, "the launch died"))
+            else:
+                self.now = max(self.now, live_at - self._origin)
+        self._halt("running")
+        self.waits += [(since, self.now) for since in self._queued.values()]
+
+    def _take(self, record: Record) -> None:
+        # A node stamps a job's start and end itself, so the journal's times are only nearly in order.
+        at = self.now if self._origin is None else round(max(record.time - self._origin, self._began), 6)
+        if not isinstance(
+            record, Launched
+        ):  # Nobody knows how long a launch that died outlived its last record.
+            self.now = max(self.now, at)
+        known_faults = self.ledger.faults
+        self.ledger.apply(record)
+        match record:
+            case Submitted():
+                self._queued[record.id] = at
+            case Started():
+                self.first_waits.setdefault(record.id, self._leave_queue(record.id, at))
+                self._arrive(record.id, record.nodes, at)
+            case Ended():
+                self._depart(record.id, at, record.state)
+                self._leave_queue(record.id, at)
+            case Requeued():
+                self._depart(record.id, at, "requeued")
+                self._queued.setdefault(record.id, at)
+            case Moved():
+                self._depart(record.id, at, "moved")
+                self._arrive(record.id, record.nodes, at)
+                self._mark(at, "move", record)
+            case Stayed():
+                self._mark(at, "move", record)
+            case Traffic():
+                self.traffic.update({self._link(record.node, n): sent for n, sent in record.sent.items()})
+            case NodeChanged():
+                self._change_node(self._rows[record.node], record.state, at)
+                self._mark(at, "node", record)
+            case Faulted():
+                links = [self._link(*ends) for ends in record.links if ends not in known_faults]
+                self.faulty.update(links)
+                self._mark(at, "fault", record, sorted({row for ends in links for row in ends}))
+            case Launched():
+                self._halt("requeued")
+                self._launch(record)
+                self._mark(self.now, "launch", record)
+            case Stopped():
+                self._halt("requeued")
+                self._mark(self.now, "launch", record)
+
+    def _mark(self, at: float, kind: MarkKind, record: Record, rows: Iterable[int] = ()) -> None:
+        self.marks.append(Mark(at, kind, news(self.ledger, record), list(rows)))
+
+    def _link(self, node: int, neighbour: int) -> tuple[int, int]:
+        first, second = sorted((self._rows[node], self._rows[neighbour]))
+        return first, second
+
+    def _launch(self, record: Launched) -> None:
+        network = self.ledger.network
+        assert network
+        if self.network is None or network.size >= self.network.size:
+            self.network = network
+        self.launches.append(record)
+        self._origin, self._began = record.time - self.now, self.now
+        self._rows = {node: row for row, node in enumerate(network.nodes)}
+        self._place_ids = {}
+
+    def _halt(self, outcome: str) -> None:
+        if self._origin is None:
+            return
+        self._origin = None
+        self.capacity += len(self._rows) * (self.now - self._began)
+        for job in list(self._staying):
+            self._depart(job, self.now, outcome)
+            self._queued[job] = self.now
+        for row in list(self._out):
+            self._change_node(row, "up", self.now)
+
+    def _leave_queue(self, job: int, at: float) -> float:
+        since = self._queued.pop(job, at)
+        if at > since:
+            self.waits.append((since, at))
+        return max(at - since, 0.0)
+
+    def _arrive(self, job: int, nodes: tuple[int, ...], at: float) -> None:
+        if nodes not in self._place_ids:
+            assert self.ledger.network
+            self._place_ids[nodes] = len(self.places)
+            rows = _runs(sorted(self._rows[node] for node in nodes))
+            self.places.append(Place(self.ledger.network.describe(nodes), rows))
+        self._staying[job] = Stint(job, self._place_ids[nodes], at)
+        self.stints.append(self._staying[job])
+
+    def _depart(self, job: int, at: float, outcome: str) -> None:
+        if stint := self._staying.pop(job, None):
+            stint.end, stint.outcome = max(at, stint.start), outcome
+
+    def _change_node(self, row: int, state: str, at: float) -> None:
+        if outage := self._out.pop(row, None):
+            outage.end = at
+        if state != "up":
+            self._out[row] = Outage(row, state, at)
+            self.outages.append(self._out[row])
+
+
+def _runs(rows: list[int]) -> list[tuple[int, int]]:
+    members = set(rows)
+    firsts, lasts = ([row for row in rows if row + step not in members] for step in (-1, 1))
+    return [(first, last - first + 1) for first, last in zip(firsts, lasts, strict=True)]

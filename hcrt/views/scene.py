@@ -1,0 +1,75 @@
+"""What the live view knows of a run: its ledger, and the little that it has to remember besides."""
+
+import heapq
+import time
+from collections import deque
+from functools import cached_property
+from string import ascii_lowercase, ascii_uppercase
+
+from hcrt.schedule.ledger import Job, Ledger
+from hcrt.schedule.records import Ended, Faulted, Moved, Moving, NodeChanged, Requeued, Stayed, Stopped
+from hcrt.store.journal import JournalReader
+from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import FAILED_STATES, news
+
+UNLETTERED = "#"
+
+_LETTERS = ascii_uppercase + ascii_lowercase
+_REMEMBERED = 200
+_QUEUE_DEPTH = 1000
+
+
+class Scene:
+    def __init__(self, rundir: RunDirectory) -> None:
+        self.ledger = Ledger()
+        self.live = False
+        self.now = 0.0
+        self.events: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED)  # Moves, faults and failures.
+        self.ended: deque[Job] = deque(maxlen=_REMEMBERED)
+        self.targets: dict[int, tuple[int, ...]] = {}  # Where each moving job is going.
+        self.letters: dict[int, str] = {}  # A running job keeps its letter for as long as it runs.
+        self._spare = deque(_LETTERS)
+        self._rundir = rundir
+        self._journal = JournalReader(rundir)
+
+    def update(self) -> None:
+        ledger = self.ledger
+        self.live = self._rundir.is_live()
+        records = self._journal.read()
+        for record in records:
+            ledger.apply(record)
+            self.now = record.time
+            if isinstance(record, Moving):
+                self.targets[record.id] = record.to
+            elif isinstance(record, Ended):
+                self.ended.append(ledger.jobs[record.id])
+            if isinstance(record, Moved | Stayed | Requeued | NodeChanged | Faulted) or (
+                isinstance(record, Ended) and record.state in FAILED_STATES
+            ):
+                self.events.append((record.time, news(ledger, record)))
+        if self.live:
+            self.now = time.time()
+        elif ledger.launch and not ledger.stopped:
+            records.append(Stopped(self.now, "the launch died"))
+            ledger.apply(records[-1])
+        if records:
+            self.targets = {job: to for job, to in self.targets.items() if ledger.jobs[job].state == "moving"}
+            self._deal_letters()
+            vars(self).pop("queue", None)
+
+    @cached_property
+    def queue(self) -> list[tuple[Job, str]]:
+        """The next jobs and why they wait. Each reason comes once first, so that a crowd hides no other."""
+        waiting = (job for job in self.ledger.jobs.values() if job.state == "queued")
+        jobs = heapq.nsmallest(_QUEUE_DEPTH, waiting, lambda job: -job.options.priority)
+        reasons = [(job, self.ledger.reason(job)) for job in jobs]
+        firsts = {reason: job for job, reason in reversed(reasons)}
+        return sorted(reasons, key=lambda pair: firsts[pair[1]] is not pair[0])
+
+    def _deal_letters(self) -> None:
+        running = self.ledger.running
+        for gone in [job for job in self.letters if job not in running]:
+            self._spare.append(self.letters.pop(gone))
+        newcomers = (job for job in running.values() if job.id not in self.letters)
+        for job in heapq.nlargest(len(self._spare), newcomers, lambda job: len(job.nodes)):
+            self.letters[job.id] = self._spare.popleft()

@@ -1,0 +1,171 @@
+"""One frame of the live view: a heading, the map, and as much of the lists as the terminal has room for."""
+
+from collections import Counter
+from functools import lru_cache
+from itertools import chain
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from hcrt.schedule.ledger import Job, counted
+from hcrt.views.cubemap import CubeMap, Look
+from hcrt.views.scene import UNLETTERED, Scene
+from hcrt.views.words import elapsed, faulty_links, headline, printable, span, subcubes, tally
+
+_HUES = (74, 114, 180, 140, 73, 150, 110, 175, 144, 109)  # Of the 256-colour palette; light, and none red.
+_STATE_STYLES = {"moving": "magenta", "queued": "dim", "failed": "red", "timeout": "red"}
+_FREE = Look(".", "free", "dim")
+_CUT = Look("~", "link fault", "red")
+_TARGET = Look(">", "moving here", "bold magenta")
+_OUT = {"down": Look("!", "down", "bold white on red"), "drained": Look("-", "drained", "yellow")}
+_LEAST_LIST = 4  # Lines that the map leaves to the lists.
+
+_map_for = lru_cache(maxsize=1)(CubeMap)
+
+
+def frame(
+    scene: Scene, title: str, width: int, height: int, *, with_map: bool = True, keys: str = ""
+) -> list[Text]:
+    """Return at most `height` lines of at most `width` cells. Colour only repeats what their text says."""
+    lines = _heading(scene, title)
+    legend = []
+    if with_map and (network := scene.ledger.network):
+        room = max(height - len(lines) - _LEAST_LIST - 1, 2)
+        looks = _looks(scene)
+        drawn = _map_for(network, width, room).draw(lambda node: looks.get(node, _FREE))
+        if len(drawn) > room:
+            drawn[room - 1 :] = [Text(f"and {len(drawn) - room + 1} more rows: enlarge the terminal", "dim")]
+        lines += drawn
+        used = set(looks.values())
+        legend = [
+            f"{at.mark} {at.title}" for at in (_FREE, _TARGET, _CUT, *_OUT.values()) if at in {_FREE, *used}
+        ]
+        legend += [f"{UNLETTERED} others"] * any(at.mark == UNLETTERED for at in used)
+    lines += _lists(scene, width, height - len(lines) - 1)
+    if keys:
+        lines += [Text()] * (height - len(lines) - 1)
+    lines.append(Text("  ".join(filter(None, [keys, *legend])), "dim"))
+    for line in lines:
+        line.rstrip()
+        line.truncate(width, overflow="ellipsis")
+    return lines[:height]
+
+
+def _heading(scene: Scene, title: str) -> list[Text]:
+    ledger = scene.ledger
+    total = len(ledger.jobs)
+    jobs = Text.assemble(
+        (f"{total - ledger.unfinished:,}/{total:,} ended", "bold"), f"  {tally(ledger.counts)}"
+    )
+    name = (printable(title if len(title) <= 26 else f"...{title[-23:]}"), "bold")
+    if ledger.launch is None:
+        return [Text.assemble(name, "  not launched yet"), jobs]
+    shape = f"{counted(len(ledger.launch.sites), 'node')}, {ledger.launch.topology}"
+    if ledger.stopped:
+        return [
+            Text.assemble(name, f"  {shape}  ", (f"stopped: {printable(ledger.stopped.reason)}", "yellow")),
+            jobs,
+        ]
+    states = Counter(busy=len(ledger.holders)) + Counter(s for s in ledger.node_states.values() if s != "up")
+    nodes = ", ".join(f"{number} {state}" for state, number in states.items()) or "idle"
+    live = (f"live {span(scene.now - ledger.launch.time)}", "green")
+    return [Text.assemble(name, "  ", live, f"  {shape}: {nodes}"), jobs]
+
+
+def _job_look(scene: Scene, job: Job) -> Look:
+    mark = scene.letters.get(job.id, UNLETTERED)
+    title = f"{job.id} {printable(job.name)}" + " (moving)" * (job.state == "moving")
+    return Look(mark, title, f"color(16) on color({_HUES[ord(mark) % len(_HUES)]})")
+
+
+def _looks(scene: Scene) -> dict[int, Look]:
+    """The nodes that are not simply free. Of two things to say of one, the later here wins."""
+    ledger = scene.ledger
+    looks = dict.fromkeys(chain(*ledger.faults), _CUT)
+    looks |= {node: _OUT[state] for node, state in ledger.node_states.items() if state != "up"}
+    looks |= dict.fromkeys(chain(*scene.targets.values()), _TARGET)
+    for job in ledger.running.values():
+        looks |= dict.fromkeys(job.nodes, _job_look(scene, job))
+    return looks
+
+
+def _lists(scene: Scene, width: int, room: int) -> list[Text]:
+    ledger = scene.ledger
+    faults = _faults(scene)[: max(room, 0)]
+    running = sorted(
+        ledger.running.values(), key=lambda job: (job.state != "moving", -len(job.nodes), job.id)
+    )
+    room -= len(faults)
+    titled = room > 2 * _LEAST_LIST
+    wanted = [len(running), len(scene.queue), len(scene.events)]
+    shares = _share(room - titled, wanted, (3, 2, 1))
+    spare = max(room - titled - sum(shares), 0)
+    ended = [job for job in dict.fromkeys(reversed(scene.ended)) if job.ended is not None][:spare]
+    rows = [(job, job.note) for job in running[: shares[0]]] + scene.queue[: shares[1]]
+    rows += [(job, job.note) for job in ended]
+    events = list(scene.events)[len(scene.events) - shares[2] :]
+    ago = "ago" if scene.live else "before the end"
+    return [
+        *faults,
+        *(_table(scene, rows, width)[not titled :] if rows else []),
+        *(
+            Text.assemble((f"{span(scene.now - at):>6} {ago}  ", "dim"), printable(text))
+            for at, text in reversed(events)
+        ),
+    ]
+
+
+def _share(room: int, wanted: list[int], weights: tuple[int, ...]) -> list[int]:
+    """Deal lines out to lists by their weights. Each gets its first before any gets a second."""
+    shares = [0] * len(wanted)
+    for _ in range(min(room, sum(wanted))):
+        short = (at for at, share in enumerate(shares) if share < wanted[at])
+        shares[min(short, key=lambda at: shares[at] / weights[at])] += 1
+    return shares
+
+
+def _faults(scene: Scene) -> list[Text]:
+    ledger = scene.ledger
+    if ledger.network is None:
+        return []
+    down = ", ".join(
+        ledger.network.name(node) for node, state in ledger.node_states.items() if state == "down"
+    )
+    parts = [
+        f"{what}: {which}"
+        for what, which in (("down", down), ("faulty links", faulty_links(ledger)))
+        if which
+    ]
+    return [Text("; ".join(parts), "bold red")] if parts else []
+
+
+def _table(scene: Scene, jobs: list[tuple[Job, str]], width: int) -> list[Text]:
+    rows = [("JOB", "NAME", "STATE", "SUBCUBE", "TIME", "NOTE")] + [
+        (
+            str(job.id),
+            printable(job.name),
+            job.state,
+            subcubes(job),
+            elapsed(job, scene.now),
+            printable(headline(note)),
+        )
+        for job, note in jobs
+    ]
+    limits = (12, width // 5, 9, width // 6, 9, width)
+    widths = [
+        min(max(map(cell_len, column)), limit)
+        for column, limit in zip(zip(*rows, strict=True), limits, strict=True)
+    ]
+    lines = []
+    for row, job in zip(rows, [None, *(job for job, _ in jobs)], strict=True):
+        cells = [Text(cell) for cell in row]
+        for at, (cell, room) in enumerate(zip(cells, widths, strict=True)):
+            cell.truncate(room, overflow="ellipsis")
+            cell.align("right" if at in (0, 4) else "left", room)
+        mark = Text(" ")
+        if job and job.id in scene.ledger.running:
+            look = _job_look(scene, job)
+            mark = Text(look.mark, look.style)
+        words = Text(" ", _STATE_STYLES.get(job.state, "") if job else "bold").join(cells)
+        lines.append(Text.assemble(mark, " ", words))
+    return lines

@@ -1,0 +1,128 @@
+"""The words for jobs, times and events, which tables, screens and pages share."""
+
+import re
+from collections.abc import Mapping
+from typing import get_args
+
+from hcrt.schedule.ledger import Job, Ledger, counted
+from hcrt.schedule.records import (
+    Ended,
+    EndState,
+    Faulted,
+    Launched,
+    Moved,
+    Moving,
+    NodeChanged,
+    Record,
+    Requeued,
+    Started,
+    Stayed,
+    Stopped,
+)
+from hcrt.store.logs import Line
+
+END_STATES: tuple[str, ...] = get_args(EndState)
+FAILED_STATES = ("failed", "timeout")
+STATES = ("running", "moving", "queued", *END_STATES)
+
+# Control codes, line separators, the marks that reorder text, and bytes that were not UTF-8.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str | bytes, keep: str = "") -> str:
+    r"""Spell out whatever a terminal would obey instead of show, except the characters in `keep`.
+
+    >>> print(printable(b"\x1b[2J caf\xc3\xa9 \xff"))
+    \x1b[2J café \xff
+    """
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
+    return UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def shorten(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: room - 3] + "..."
+
+
+def span(seconds: float) -> str:
+    """Write a length of time in a few characters.
+
+    >>> span(12.44), span(200), span(90061)
+    ('12.4s', '3m20s', '25h01m')
+    """
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes > 0 else f"{max(seconds, 0):.1f}s"
+
+
+def subcubes(job: Job) -> str:
+    return job.network.describe(job.nodes) if job.network and job.nodes else "-"
+
+
+def elapsed(job: Job, now: float) -> str:
+    return "-" if job.started is None else span((job.ended or now) - job.started)
+
+
+def label(job: Job) -> str:
+    return f"job {job.id} ({shorten(printable(job.name), 60)})"
+
+
+def headline(reason: str) -> str:
+    """The first line of a reason, which may go on with a traceback."""
+    return reason.strip().partition("\n")[0]
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts.get(state)) or "no jobs"
+
+
+def shown(line: Line, *, with_rank: bool) -> list[str]:
+    """Return a line of a log as it is safe to show: several, where carriage returns drew one over another."""
+    prefix = "hcrt: " if line.stream == "h" else f"[{line.rank}] " if with_rank else ""
+    return [prefix + printable(part, keep="\t") for part in line.text.splitlines()]
+
+
+def faulty_links(ledger: Ledger) -> str:
+    assert ledger.network
+    name = ledger.network.name
+    return ", ".join(f"{name(a)}-{name(b)}" for a, b in sorted(ledger.faults))
+
+
+def news(ledger: Ledger, record: Record) -> str:
+    """Tell the record that the ledger has just taken in, or return "" if it is not worth telling."""
+    match record:
+        case Launched():
+            machines = counted(len({site.machine for site in record.sites}), "machine")
+            return f"launched {counted(len(record.sites), 'node')} ({record.topology}) on {machines}"
+        case Stopped():
+            return f"stopped: {record.reason}"
+        case NodeChanged() if ledger.network:
+            node = ledger.network.name(record.node)
+            return f"node {node} is {record.state}: {record.reason}".removesuffix(": ")
+        case Faulted():
+            return f"faulty links: {shorten(faulty_links(ledger), 200) or 'none any more'}"
+        case Started() | Moving() | Moved() | Stayed() | Requeued() | Ended():
+            job = ledger.jobs[record.id]
+            return f"{label(job)} {_deed(job, record)}"
+    return ""
+
+
+def _deed(job: Job, record: Record) -> str:
+    note = shorten(headline(job.note), 200)
+    match record:
+        case Started():
+            return f"started on {subcubes(job)}"
+        case Moving():
+            return f"is moving from {subcubes(job)} {note}"
+        case Moved():
+            return f"moved to {subcubes(job)}, pausing for {record.pause * 1000:.0f} ms"
+        case Stayed():
+            return note
+        case Requeued():
+            return f"is queued again: {note}"
+        case Ended(state="done"):
+            return f"done in {elapsed(job, record.time)}"
+    return f"{job.state}: {note}"
