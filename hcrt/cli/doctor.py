@@ -12,10 +12,11 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from hcrt.cli.common import printable
 from hcrt.client.cube import Cube
 from hcrt.client.launch import default_size, find_mpiexec
 from hcrt.errors import CubeLost, JobFailed, Refused
+from hcrt.ranks.launchers import launcher_environment
+from hcrt.views.words import printable
 from hcrt.wire.system import check_mpi_library, mpi_library
 
 _PATIENCE = 60
@@ -60,7 +61,9 @@ def _library() -> str:
 
 
 def _output(*argv: str) -> str:
-    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+    done = subprocess.run(
+        argv, stdin=subprocess.DEVNULL, capture_output=True, env=launcher_environment(), timeout=_PATIENCE
+    )
     return (done.stdout or done.stderr).decode(errors="replace").strip()
 
 

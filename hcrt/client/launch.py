@@ -18,13 +18,12 @@ from msgspec.structs import replace
 from hcrt.client.connection import Connection
 from hcrt.errors import CubeLost, Refused
 from hcrt.ranks.keeper import READY, STOP_SIGNALS, WRONG_LAUNCHER, Keeper, Owner
-from hcrt.ranks.launchers import allocation_size, foreign_rank
+from hcrt.ranks.launchers import allocation_size, foreign_rank, launcher_environment
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
 from hcrt.store.rundir import RunDirectory
 from hcrt.topology.network import parse_network
 from hcrt.wire import system
-from hcrt.wire.environment import own_environment
 from hcrt.wire.requests import Settings, Stop
 
 # Every node is three processes, so far more nodes than cores is a typing error that would swamp the machine.
@@ -175,8 +174,7 @@ class Launch:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                # Hydra's srun would otherwise wait for cores that the client's own step holds.
-                env={"SLURM_OVERLAP": "1"} | own_environment(),
+                env=launcher_environment(),
                 start_new_session=True,  # Ctrl-C is for the client, which decides what it means.
             )
         return self._process.pid

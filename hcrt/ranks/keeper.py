@@ -60,7 +60,11 @@ class Keeper:
             signal.signal(number, lambda number, _: self._pass_on(number))
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Hydra's notice that a rank has failed.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        os.waitpid(self.child, 0)
+        status = os.waitpid(self.child, 0)[1]
+        if os.WIFSIGNALED(status):
+            who = f"{'the host' if self._is_host else 'a node'} (pid {self.child} on {os.uname().nodename})"
+            with contextlib.suppress(OSError):
+                os.write(2, f"hcrt: {who} died: {signal.strsignal(os.WTERMSIG(status))}\n".encode())
         os.set_blocking(self._news, False)
         news = b""
         with contextlib.suppress(BlockingIOError):

@@ -4,12 +4,14 @@ import os
 import re
 from typing import NamedTuple
 
+from hcrt.wire.environment import own_environment
+
 
 class Place(NamedTuple):
     """Among the ranks of a launch that share a machine."""
 
-    index: int
-    count: int
+    rank: int
+    size: int
 
 
 def local_place() -> Place:
@@ -34,11 +36,21 @@ def foreign_rank() -> int | None:
 
 
 def allocation_size() -> int | None:
-    """Return the cores of the Slurm allocation. A job of hcrt's has only its own share of them."""
+    """Return the cores of the Slurm allocation or, inside a step, those that it has on this machine."""
     env = os.environ
     if "SLURM_TASKS_PER_NODE" not in env or "HCRT_JOB" in env:
         return None
+    if "SLURM_STEP_NUM_TASKS" in env:
+        return int(env["SLURM_CPUS_ON_NODE"])
     return sum(_expand(env["SLURM_TASKS_PER_NODE"])) * int(env.get("SLURM_CPUS_PER_TASK", 1))
+
+
+def launcher_environment() -> dict[str, str]:
+    """Inside a step or a job, mpiexec must not see the allocation: its other cores are not this process's."""
+    env = own_environment()
+    if "SLURM_STEP_NUM_TASKS" in os.environ or "HCRT_JOB" in os.environ:
+        return {name: value for name, value in env.items() if not name.startswith("SLURM_")}
+    return env
 
 
 def _expand(counts: str) -> list[int]:

@@ -55,7 +55,7 @@ class _Rank:
         self._loop = Loop()
         is_host = os.environ.get("PMI_RANK", "0") == "0"
         self._forks = None if is_host else ForkServer()
-        if self._forks and local_place().index < len(os.sched_getaffinity(0)):
+        if self._forks and local_place().rank < len(os.sched_getaffinity(0)):
             self._forks.preload((), ())  # Where cores are short, the others wait for their first job.
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -172,7 +172,7 @@ def _initialise_mpi() -> Any:
     system.check_mpi_library()
     if "PMI_RANK" not in os.environ:
         raise Refused(WRONG_LAUNCHER)
-    env, neighbours = os.environ, local_place().count
+    env, neighbours = os.environ, local_place().size
     if neighbours == int(env["PMI_SIZE"]) and not chooses_network(env):
         env.update(LOOPBACK_NETWORK if system.has_loopback_network() else {"UCX_TLS": "self,sm"})
     for name, value in mpi_environment(neighbours).items():

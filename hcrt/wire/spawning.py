@@ -7,7 +7,8 @@ from hcrt.wire.control import Hire
 from hcrt.wire.requests import Message
 
 SERVER_FD = 100
-FENCE = signal.SIGUSR1  # Makes a fork server kill its workers: the host has given their work to others.
+# Makes a fork server kill its workers, and start none until `Unfence`: the host has given their work away.
+FENCE = signal.SIGUSR1
 
 
 class Preload(Message):
@@ -49,6 +50,10 @@ class Spawn(Message):
 class Signal(Message):
     crew: int
     number: int
+
+
+class Unfence(Message):
+    """The node is past the orders that it was sent before the host gave it up."""
 
 
 class Exited(Message):

@@ -33,7 +33,8 @@ class Machine:
         pids = ("--pid", "--fork", "--mount-proc") if own_pids else ()
         script = (
             f"hostname {name} && mount -t tmpfs shm /dev/shm"
-            f" && mount --bind {shlex.quote(str(hosts))} /etc/hosts && ip link set lo up && echo ready && read -r _"
+            f" && mount --bind {shlex.quote(str(hosts))} /etc/hosts"
+            " && ip link set lo up && echo ready && read -r _"
         )
         self._holder = subprocess.Popen(
             ["unshare", *_OWN, *pids, "sh", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE

@@ -187,8 +187,8 @@ def test_scancel_checkpoints_a_launch_of_srun(slurm, desk):
     assert results(desk)[2] > 0
 
 
-def test_a_cube_inside_a_step_that_holds_the_whole_allocation(slurm_of_two, desk):
+def test_a_cube_inside_a_step_keeps_to_the_steps_cores(slurm_of_two, desk):
     code = "import hcrt\nwith hcrt.Cube() as cube: print(sorted(node['machine'] for node in cube.nodes()))"
-    step = "srun", "--nodes=1", "--ntasks=1", BIN / "python", "-c", code
+    step = "srun", "--nodes=1", "--ntasks=1", "--cpus-per-task=2", BIN / "python", "-c", code
     output = slurm_of_two.run("salloc", "-Q", "--nodes=2", "--ntasks-per-node=2", *step, cwd=desk.path)
-    assert output == "['alpha', 'alpha', 'beta', 'beta']"
+    assert output == "['alpha', 'alpha']"

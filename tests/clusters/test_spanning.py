@@ -120,6 +120,10 @@ def test_a_c_program_spans_machines(cube, everywhere, build):
     assert everywhere.run([build()]).result().stdout == f"{ranks} ranks, sum {sum(range(ranks + 1))}\n"
 
 
+def test_a_program_of_another_mpich_spans_machines(two, build):
+    assert two.options(ranks=5).run([build("mpicc.mpich")]).result().stdout == "5 ranks, sum 15\n"
+
+
 def test_a_failure_on_one_machine_ends_the_ranks_on_the_other(cube, everywhere):
     def fail():
         if world().rank == world().size - 1:
