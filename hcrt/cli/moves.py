@@ -6,9 +6,9 @@ import click
 
 from hcrt.cli.common import dir_option, find_job
 from hcrt.cli.live import ask, live_run
-from hcrt.cli.tables import label, subcubes
 from hcrt.client.options import as_text
 from hcrt.store.journal import load
+from hcrt.views.words import label, printable, subcubes
 from hcrt.wire.requests import Compact, Drain, Migrate
 
 
@@ -67,4 +67,6 @@ def drain(node: str, undo: bool, directory: Path | None) -> None:
     if stays is None or undo:
         print(f"node {node} is {'back in service' if undo else 'drained'}")
     else:
-        print(f"node {node} takes no more jobs; {label(load(rundir).jobs[stays])} stays on it until it ends")
+        job = load(rundir).jobs[stays]
+        why = f" ({printable(job.note)})" if job.note else ""
+        print(f"node {node} takes no more jobs; {label(job)} stays on it until it ends or can move{why}")

@@ -22,7 +22,8 @@ from hcrt.wire.control import NEVER, Failed, Gone, HoldAt, ModuleMessage, Report
 if TYPE_CHECKING:
     from hcrt.host.host import Host
 
-_PATIENCE = 60.0  # For a crew to start, and again for it to get back to its loop.
+_PATIENCE = 60.0  # For a crew to start, for the ranks to meet, and for the new ones to get back to the loop.
+_HURRIED_PATIENCE = 8.0  # For the ranks to meet while a queued job waits.
 _SLOWEST_RATE = 10e6  # Bytes a second that a state is allowed for being opened.
 
 
@@ -37,25 +38,27 @@ class Migration:
         self._pauses: list[Pause] = []
         self._paused_at = 0.0
         self._timer = host.loop.after(_PATIENCE, lambda: self.abort("the new crew did not start in time"))
+        self._waiting = 0  # The successors' ranks that are ready for a state.
         runs = [host.runs.get(transfer.grant.id) for transfer in move.transfers]
         for run, transfer in zip(runs, move.transfers, strict=True):
             if not (run and run.job and run.job.id == transfer.job and run.can_pause):
                 self.abort("the job has left its loop")
                 return
-            crew, _ = run.engage([run.job], transfer.target, resumes=True)
-            run.migration = crew.employer = self
-            self._successors[run] = crew
-        self._to_start = self._to_restore = sum(len(crew.nodes) for crew in self._successors.values())
+            self._engage(run)
+        self._ranks = self._to_restore = sum(len(crew.nodes) for crew in self._successors.values())
 
     def hear(self, crew: Crew, rank: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None:
         match tidings:
             case Waiting():
-                self._to_start -= 1
-                if not self._to_start:
+                self._waiting += 1
+                if self._waiting == self._ranks:
                     self._pause()
             case Restored():
                 self._to_restore -= 1
                 self._commit_if_ready()
+            case Report(idle=True, outcomes=b"") if crew.used:  # A file that it had imported has changed.
+                self._host.crews.lay_off(crew, keep=False)
+                self._engage(next(run for run, successor in self._successors.items() if successor is crew))
             case Report() if tidings.outcomes or tidings.idle:
                 errors = (outcome.error for outcome in unspool(tidings.outcomes))
                 self.abort(f"entered again, rank {rank} {next(errors, '') or 'did not get back to its loop'}")
@@ -77,8 +80,22 @@ class Migration:
         self._host.scheduler.move_failed(time.time(), self._move.id, why)
         self._on_end(why)
 
-    def _pause(self) -> None:
+    def _engage(self, run: Run) -> None:
+        assert run.job
+        target = next(transfer.target for transfer in self._move.transfers if transfer.grant is run.grant)
+        crew, _ = run.engage([run.job], target, resumes=True)
+        run.migration = crew.employer = self
+        self._successors[run] = crew
+
+    def _allow(self, seconds: float, failure: str) -> None:
         self._timer.cancel()
+        self._timer = self._host.loop.after(seconds, lambda: self.abort(f"{failure} in {seconds:.0f} s"))
+
+    def _pause(self) -> None:
+        # Ranks that seldom talk can be hours apart, and the targets lie idle until they have met.
+        step = max(run.pace.step_seconds for run in self._successors if run.pace)
+        patience = _HURRIED_PATIENCE if self._move.awaited else _PATIENCE
+        self._allow(patience + 3 * step, "its slowest rank did not catch up with its fastest")
         self._paused_at = time.monotonic()
         for run in self._successors:
             if run.pause:
@@ -87,22 +104,20 @@ class Migration:
 
     def _save_if_held(self) -> None:
         if all(pause.held for pause in self._pauses):
+            self._timer.cancel()  # The fabric delivers a state or says that it cannot.
             for pause, successor in zip(self._pauses, self._successors.values(), strict=True):
                 pause.save(successor)
 
     def _await_restoring(self) -> None:
         size = max(saved.size for pause in self._pauses for saved, _ in pause.saves.values())
         prelude = max(run.pace.prelude_seconds for run in self._successors if run.pace)
-        patience = _PATIENCE + 3 * prelude + size / _SLOWEST_RATE
-        self._timer.cancel()
-        self._timer = self._host.loop.after(
-            patience, lambda: self.abort(f"entered again, it did not reach its loop in {patience:.0f} s")
+        self._allow(
+            _PATIENCE + 3 * prelude + size / _SLOWEST_RATE, "entered again, it did not reach its loop"
         )
         self._commit_if_ready()
 
     def _commit_if_ready(self) -> None:
-        crews = list(self._successors.values())
-        if self._to_restore or sum(len(p.saves) for p in self._pauses) < sum(len(c.nodes) for c in crews):
+        if self._to_restore or sum(len(pause.saves) for pause in self._pauses) < self._ranks:
             return
         self._finish(go_on=False)
         seconds = time.monotonic() - self._paused_at

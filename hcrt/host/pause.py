@@ -92,5 +92,7 @@ class Pause:
         if left > 0:
             self._timer = self._run.host.loop.after(left, self._check_progress)
         else:
-            late = min(set(range(len(self._crew.nodes))) - self._holding)
-            self.abort(f"rank {late} did not reach the end of its step in {self._patience:.0f} s")
+            # Which of them hangs, and which only wait for it, cannot be told from here.
+            late = sorted(set(range(len(self._crew.nodes))) - self._holding)
+            listed = ", ".join(map(str, late[:8])) + ", ..." * (len(late) > 8)
+            self.abort(f"a step did not end in {self._patience:.0f} s, on rank {listed}")

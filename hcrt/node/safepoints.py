@@ -34,8 +34,8 @@ class SafePoints:
             step = page[slots.NEXT_POINT] % (1 << STEP_BITS)
             seconds = (time.monotonic_ns() - entered) / 1e9 / max(step - page[slots.FIRST_STEP], 1)
             left = (page[slots.STEPS] - step + 1) * seconds if page[slots.STEPS] else None
-            prelude = (entered - page[slots.SINCE]) / 1e9
-            self._node.tell(Pace(crew, job, True, page[slots.STATE_BYTES], seconds, left, prelude))
+            prelude, embedded = page[slots.PRELUDE] / 1e9, page[slots.EMBEDDED] == job
+            self._node.tell(Pace(crew, job, True, page[slots.STATE_BYTES], seconds, left, prelude, embedded))
         elif self._was_looping:
             self._node.tell(Pace(crew, job, False))
         self._was_looping = bool(entered)

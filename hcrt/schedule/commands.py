@@ -79,6 +79,7 @@ class Move(Struct, frozen=True, gc=False):
     id: int
     transfers: tuple[Transfer, ...]
     reason: str
+    awaited: bool = False  # A queued job needs the nodes that this holds, so it should not drag on.
 
 
 Command = Run | Halt | Move

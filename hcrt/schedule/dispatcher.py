@@ -165,7 +165,7 @@ class Dispatcher:
             patience = PATIENCE if limit is None else min(limit / 10, max(PATIENCE, limit / 100))
         if not (room := self._mover.make_room(now, shape, free, patience)):
             return False
-        moves = self._mover.start(now, room.places, f"making room for job {job.id}")
+        moves = self._mover.start(now, room.places, f"making room for job {job.id}", awaited=True)
         self.commands += moves
         self._queue.take(kind, 1)
         deadline = now + 2 * room.seconds + 1 if patience < inf else inf

@@ -53,7 +53,7 @@ class Job(Struct, gc=False, eq=False):
     network: Network | None = None  # The one that `nodes` belong to: a later launch may have another.
     attempts: int = 0  # Times that it has started.
     failures: int = 0  # Retries spent.
-    losses: int = 0  # Attempts that ended with one of its nodes.
+    losses: int = 0  # Attempts in this launch that ended with one of its nodes.
     migrations: int = 0
     checkpoint: int | None = None  # The step of the latest.
     started: float | None = None
@@ -209,6 +209,8 @@ class Ledger:
 
     def _on_launched(self, record: Launched) -> None:
         self.requeue_running("its launch was lost")
+        for job in self.jobs.values():
+            job.losses = 0  # A launch that is killed takes its nodes along, which is no job's doing.
         self.launch, self.stopped = record, None
         self.network = parse_network(record.topology, len(record.sites))
         self.node_states = {site.node: "up" for site in record.sites}

@@ -1,6 +1,7 @@
 """Migration: which jobs can move, when a move pays, and the moves that are under way."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from math import inf
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 from hcrt.errors import Refused
 from hcrt.schedule.allocators import Allocator
 from hcrt.schedule.commands import Grant, Move, Placement, Shape, Transfer
-from hcrt.schedule.nodeset import NodeSet, lowest, node_set, union
-from hcrt.schedule.planner import Plan, Task, compaction, least_movement
+from hcrt.schedule.nodeset import NodeSet, lowest, union
+from hcrt.schedule.planner import Plan, Task, compaction, least_movement, likenesses
 from hcrt.schedule.records import Moved, Moving, Record, Stayed
 from hcrt.schedule.space import Space
 from hcrt.topology.subcube import Subcube, node_mapping
@@ -29,6 +30,7 @@ class Mobility(NamedTuple):
     state_bytes: int
     step_seconds: float
     ends: float
+    embedded: bool  # Its ranks count on being neighbours.
 
 
 class Room(NamedTuple):
@@ -86,14 +88,14 @@ class Mover:
             # Free nodes are best, but a subcube that overlaps its own is better than a split.
             overlapping = (self._reach(grant) & ~(1 << node) for node in (grant.nodes[0], grant.nodes[-1]))
             choices = filter(None, (self._relocate(grant, free, None) for free in (space.free, *overlapping)))
-            placement = min(choices, key=lambda choice: len(choice.pieces), default=None)
+            placement = min(choices, key=partial(self._harm, grant.placement), default=None)
             if placement is None:
                 raise Refused(f"no other place is free for job {job}; try again when more nodes are free")
         else:
             if obstacle := space.obstacle(grant.shape._replace(on=to), space.usable):
                 raise Refused(f"job {job} cannot move to {to}: {obstacle}")
             if (placement := self._relocate(grant, self._reach(grant), to)) is None:
-                taken = node_set(space.network.parse_subcube(to).nodes) & ~self._reach(grant)
+                taken = space.region(to) & ~self._reach(grant)
                 raise Refused(
                     f"job {job} cannot move to {to}: node {space.network.name(lowest(taken))} is in use; "
                     "name a free subcube"
@@ -115,7 +117,7 @@ class Mover:
                 moves += self.start(now, [(grant, placement)], reason)
         return moves
 
-    def start(self, now: float, places: Places, reason: str) -> list[Move]:
+    def start(self, now: float, places: Places, reason: str, awaited: bool = False) -> list[Move]:
         """Begin moves: one for each group of jobs that take each other's nodes."""
         groups: list[tuple[NodeSet, Places]] = []
         for grant, placement in places:
@@ -127,7 +129,7 @@ class Mover:
         moves = []
         for nodes, group in groups:
             transfers = tuple(Transfer(grant, grant.jobs[0], grant.nodes, to.nodes) for grant, to in group)
-            move = Move(next(self._ids), transfers, reason)
+            move = Move(next(self._ids), transfers, reason, awaited)
             self.moves[move.id] = move, group
             self.moving |= nodes
             for transfer in transfers:
@@ -183,7 +185,10 @@ class Mover:
         space, owners, tasks = self._space, [], []
         for grant in grants:
             held = grant.placement.held
-            if self._can_move(grant) and not space.is_bound(grant.shape) and not held & ~space.unpromised:
+            if not self._can_move(grant) or space.is_bound(grant.shape) or held & ~space.unpromised:
+                continue
+            # Planners place each piece by itself, which would part the neighbours of an embedding.
+            if len(grant.placement.pieces) == 1 or not self.mobile[grant.jobs[0]].embedded:
                 owners += [grant] * len(grant.placement.pieces)
                 tasks += [Task(piece, space.machine_around(held)) for piece in grant.placement.pieces]
         return owners, tasks
@@ -196,16 +201,28 @@ class Mover:
         ]
 
     def _relocate(self, grant: Grant, free: NodeSet, on: str | None) -> Placement | None:
-        old, new = grant.placement, self._space.best(grant.shape._replace(on=on), free, ())
-        if new is None or self._space.is_bound(grant.shape):
+        space, old = self._space, grant.placement
+        new = space.best(grant.shape._replace(on=on), free, ())
+        if new is None or space.is_bound(grant.shape):
             return new
-        if [piece.dimension for piece in old.pieces] == [piece.dimension for piece in new.pieces]:
-            return _carried(old, new.pieces)
-        # With other pieces there is no mapping to follow: a module that can stay where it is does.
-        staying = set(old.nodes) & set(new.nodes)
-        vacant = (node for node in new.nodes if node not in staying)
-        nodes = tuple(node if node in staying else next(vacant) for node in old.nodes)
-        return Placement(nodes, new.pieces, new.held)
+        # With other pieces there is no mapping to follow, and the ranks take their nodes as at a start.
+        alike = [piece.dimension for piece in old.pieces] == [piece.dimension for piece in new.pieces]
+        choices = [_carried(old, new.pieces) if alike else new]
+        if len(old.pieces) > 1:
+            room = free & space.machine_around(new.held) & (space.region(on) if on else free)
+            choices += [_carried(old, pieces) for pieces in likenesses(space.allocator, room, old.pieces)]
+        return min(choices, key=partial(self._harm, old))
+
+    def _harm(self, old: Placement, new: Placement) -> tuple[int, int]:
+        """Count a place's pieces, and the neighbours that a move to it would part."""
+        neighbours, images = self._space.network.neighbours, dict(zip(old.nodes, new.nodes, strict=True))
+        kept = (
+            images[near] in neighbours(image)
+            for node, image in images.items()
+            for near in neighbours(node)
+            if near in images
+        )
+        return len(new.pieces), list(kept).count(False)
 
 
 def _carried(old: Placement, pieces: Sequence[Subcube]) -> Placement:

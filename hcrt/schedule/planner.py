@@ -1,12 +1,13 @@
 """Where running tasks should go to undo fragmentation. A task is one subcube of a job."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
+from itertools import islice
 from typing import NamedTuple
 
 from hcrt.schedule.allocators import Allocator
 from hcrt.schedule.nodeset import NodeSet, members, subcube_set, union
-from hcrt.topology.subcube import Subcube, gray, position
+from hcrt.topology.subcube import Subcube, gray, node_mapping, position
 
 WINDOWS_TRIED = 16
 
@@ -77,6 +78,31 @@ def least_movement(allocator: Allocator, free: NodeSet, tasks: Sequence[Task], s
         if plan and (not best or plan.modules < best.modules):
             best = plan
     return best or full_compaction(allocator, free, tasks, size)
+
+
+def likenesses(allocator: Allocator, free: NodeSet, pieces: Sequence[Subcube]) -> Iterator[list[Subcube]]:
+    """Yield places for a job's pieces in which any two of its nodes that are neighbours still are."""
+    neighbours = allocator.network.neighbours
+
+    def vacant(piece: Subcube, room: NodeSet) -> Iterator[Subcube]:
+        return (window for window in allocator.windows(piece.dimension) if not subcube_set(window) & ~room)
+
+    for first in islice(vacant(pieces[0], free), WINDOWS_TRIED):
+        targets, placed = [first], node_mapping(pieces[0], first)
+        for piece in pieces[1:]:
+            links = [
+                (node, placed[near]) for node in piece.nodes for near in neighbours(node) if near in placed
+            ]
+            for window in vacant(piece, free & ~union(targets)):
+                images = node_mapping(piece, window)
+                if all(near in neighbours(images[node]) for node, near in links):
+                    targets.append(window)
+                    placed |= images
+                    break
+            else:
+                break
+        else:
+            yield targets
 
 
 class _Window(NamedTuple):

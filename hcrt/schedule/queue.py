@@ -111,7 +111,8 @@ class Queue:
 def _key(job: Job) -> tuple[object, ...]:
     """Return what jobs of one kind share. The first item says whether they can share a crew."""
     o = job.options
-    if o.fresh or o.stdin or o.launcher or type(job.task) is Command:
+    # A job that has lost a node runs alone, so that further losses are counted against the right one.
+    if o.fresh or o.stdin or o.launcher or type(job.task) is Command or job.losses:
         # Kinds differ in their time limits, so that backfilling finds the short jobs.
         return (False, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on, o.timeout)
     return (

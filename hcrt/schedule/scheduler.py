@@ -246,7 +246,8 @@ class Scheduler:
         if grant is None:
             return None
         reason = f"node {self._space.network.name(node)} went down: {reason}"
-        for job in [job for job in grant.jobs if self._jobs[job].state != "queued"]:
+        for job in list(grant.jobs):
+            self.began(now, grant.id, job)  # It may have run unseen, and may be what killed the node.
             self._leave(grant, job)
             if self._jobs[job].losses < MAX_LOSSES:
                 self.record(Requeued(now, job, reason, "node"))
@@ -260,12 +261,18 @@ class Scheduler:
         self._node_changed(now, node)
 
     def movable(
-        self, now: float, job: int, state_bytes: int, step_seconds: float, seconds_left: float | None
+        self,
+        now: float,
+        job: int,
+        state_bytes: int,
+        step_seconds: float,
+        seconds_left: float | None,
+        embedded: bool = False,
     ) -> None:
         if job in self.ledger.running:
             grant = self._granted[job]
             ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
-            self.mover.mobile[job] = Mobility(grant, state_bytes, step_seconds, ends)
+            self.mover.mobile[job] = Mobility(grant, state_bytes, step_seconds, ends, embedded)
             self._changed = True
 
     def pinned(self, job: int) -> None:

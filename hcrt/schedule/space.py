@@ -103,6 +103,9 @@ class Space:
         machine = self.machines[self._machine_of[nodes.bit_length() - 1]]
         return self.present if nodes & ~machine else machine
 
+    def region(self, on: str) -> NodeSet:
+        return subcube_set(self.network.parse_subcube(on))
+
     def may_split(self, shape: Shape) -> bool:
         return shape.split and self.allocator.splits(shape.size)
 
@@ -162,7 +165,7 @@ class Space:
             )
         if shape.on:
             try:
-                have = (nodes & self._region(shape.on)).bit_count()
+                have = (nodes & self.region(shape.on)).bit_count()
             except Refused as refusal:
                 return str(refusal)
             if size > have:
@@ -195,9 +198,6 @@ class Space:
     def _placement_on(self, nodes: tuple[int, ...]) -> Placement:
         return Placement(nodes, tuple(self.network.pieces(nodes)), node_set(nodes))
 
-    def _region(self, on: str) -> NodeSet:
-        return subcube_set(self.network.parse_subcube(on))
-
     def _rank_machines(self, grant: Grant) -> list[int]:
         return [self._machine_of[node] for node in grant.nodes[:: grant.shape.threads]]
 
@@ -211,7 +211,7 @@ class Space:
         """Place a job whole, or split; within one machine if possible."""
         allocator: Allocator = self.allocator
         if shape.on:
-            free, allocator = free & self._region(shape.on), self._exact
+            free, allocator = free & self.region(shape.on), self._exact
         size = shape.size
         if free.bit_count() < size:
             return None

@@ -1,6 +1,7 @@
 """A job's way through its `iterate` loops: holding at safe points, saving its state, and going on from it."""
 
 import contextlib
+import ctypes
 import gc
 import io
 import signal
@@ -11,8 +12,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hcrt.wire import page as slots
-from hcrt.wire.control import STEP_BITS, HoldAt, Pace, Position, Restore, Restored, Save, Saved, Waiting
-from hcrt.worker import census, generators
+from hcrt.wire.control import (
+    NEVER,
+    STEP_BITS,
+    HoldAt,
+    Pace,
+    Position,
+    Restore,
+    Restored,
+    Save,
+    Saved,
+    Waiting,
+)
+from hcrt.worker import census, generators, sources
 from hcrt.worker.causes import describe
 from hcrt.worker.link import Link
 from hcrt.worker.mailbox import Letters, Mailbox
@@ -21,6 +33,9 @@ from hcrt.worker.snapshot import Snapshot, estimate_size, freeze, thaw
 # A job that is entered again gets its finished loops' results from copies, which are kept up to this much.
 _MOST_KEPT_BYTES = 1 << 30
 _MOST_LOOPS = 10_000
+_LAST_LOOP, _LAST_STEP = (NEVER >> STEP_BITS) - 1, (1 << STEP_BITS) - 1  # That a safe point can name.
+
+_libc = ctypes.CDLL(None)
 
 
 def await_snapshot(node: Link) -> Snapshot:
@@ -37,6 +52,7 @@ class Progress:
         self._snapshot = snapshot
         self._loops = 0
         self._inside = False
+        self._looped_ns = 0
         self._kept_bytes = 0
         self._obstacle = ""  # Why no state of this job can be saved any more.
         self._finished = snapshot.finished if snapshot else []
@@ -52,7 +68,8 @@ class Progress:
 
     def can_enter(self) -> bool:
         """A loop inside a step, or in another thread, is just a loop."""
-        return not self._inside and threading.current_thread() is threading.main_thread()
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        return in_main_thread and not self._inside and self._loops < _LAST_LOOP
 
     def loop(
         self,
@@ -66,12 +83,12 @@ class Progress:
             self._kept_bytes += sum(map(len, self._finished[self._loops - 1]))
             return thaw(self._finished[self._loops - 1])
         page, first_point = self._node.page, self._loops << STEP_BITS
-        last_point = first_point + ((1 << STEP_BITS) - 1 if steps is None else steps)
+        last_point = first_point + (_LAST_STEP if steps is None else steps)
         hold_at, next_point = slots.HOLD_AT, slots.NEXT_POINT
         with self._inside_loop():
             resumed = self._snapshot is not None
             point, state = self._resume() if resumed else (first_point, initial())
-            page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, steps or 0
+            page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, min(steps or 0, _LAST_STEP)
             page[slots.STATE_BYTES] = estimate_size(state) + self._kept_bytes
             page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
             if self._loops == 1 and not resumed:
@@ -94,6 +111,8 @@ class Progress:
         if spared:
             signal.signal(signal.SIGTERM, _ignore)
         self._inside = True
+        page, entered = self._node.page, time.monotonic_ns()
+        page[slots.PRELUDE] = entered - page[slots.SINCE] - self._looped_ns
         census.take()
         try:
             yield
@@ -102,8 +121,9 @@ class Progress:
             raise
         finally:
             self._inside = False
-            self._node.page[slots.LOOP_SINCE] = 0
-            self._node.page[slots.NEXT_POINT] = self._loops + 1 << STEP_BITS
+            self._looped_ns += time.monotonic_ns() - entered
+            page[slots.LOOP_SINCE] = 0
+            page[slots.NEXT_POINT] = self._loops + 1 << STEP_BITS
             if spared and signal.getsignal(signal.SIGTERM) is _ignore:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -146,6 +166,8 @@ class Progress:
         saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
         if census.current and census.current.has_traffic():
             saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
+        if order.node is not None and (edited := sources.changed()):
+            saved.error = f"runs {edited}, which has been edited since and would be run as it is now"
         letters = self._mailbox.letters if self._mailbox else None
         if letters and letters.replay is None:
             saved.error = "has received more through hcrt.net outside its loops than can be kept for a replay"
@@ -169,3 +191,4 @@ def _flush_files() -> None:
     for item in [sys.stdout, sys.stderr, *(item for item in gc.get_objects() if type(item) in writers)]:
         with contextlib.suppress(OSError, ValueError):
             item.flush()
+    _libc.fflush(None)  # What C code has written.
