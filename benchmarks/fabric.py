@@ -7,7 +7,8 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+from suite.trial import BIN
 
 from hcrt.fabric.environment import MPI_ENVIRONMENT
 from hcrt.topology.disjoint import disjoint_paths
@@ -141,8 +142,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         LAUNCHES[sys.argv[1]]()
     else:
-        mpiexec = Path(sys.executable).with_name("mpiexec")
         for size in LAUNCHES:
-            command = [mpiexec, "-n", size, sys.executable, __file__, size]
+            command = [BIN / "mpiexec", "-n", size, sys.executable, __file__, size]
             subprocess.run(command, env=MPI_ENVIRONMENT | dict(os.environ), check=True, timeout=300)
         path_sets()

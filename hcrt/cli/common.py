@@ -55,7 +55,7 @@ def find_run(directory: Path | None, *, live: bool | None = None) -> RunDirector
         raise Refused(
             f"no run under {RUNS}/: name one with --dir, or begin one with `hcrt run` or `hcrt start`"
         )
-    alive = [run for run in runs if run.is_live()]
+    alive = [run for run in runs if run.is_active()]
     if len(alive) > 1 and live is not False:
         raise Refused("several runs are live; choose one:" + "".join(f"\n  {dir_flag(run)}" for run in alive))
     return ([run for run in runs if (run in alive) == live] or runs)[-1]

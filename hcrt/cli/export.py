@@ -17,7 +17,8 @@ from hcrt.cli.common import dir_option, find_run, json_option, print_json
 from hcrt.cli.listings import chosen, filter_options
 from hcrt.schedule.ledger import Job, Ledger
 from hcrt.store.journal import load
-from hcrt.views.words import printable
+from hcrt.store.rundir import RunDirectory
+from hcrt.views.words import printable, printed
 
 _TIMES = ("submitted", "started", "ended")
 _COLUMNS = ("id", "name", "state", "reason", "ranks", "nodes", "exit_code", "attempts", "migrations", *_TIMES)
@@ -37,12 +38,15 @@ def export(
 ) -> None:
     """Write one row for each job: its parameters, state, times and result.
 
+    A function's result is its value on rank 0. For a command, `output` is the last line that rank 0 printed.
+
     \b
     Example:
       hcrt export --state done -o results.csv
     """
-    ledger = load(find_run(directory))
-    records = [_record(ledger, job) for job in chosen(ledger, states, name)]
+    rundir = find_run(directory)
+    ledger = load(rundir)
+    records = [_record(rundir, ledger, job) for job in chosen(ledger, states, name)]
     with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as file:
         if as_json or (output and output.suffix.lower() == ".json"):
             with redirect_stdout(file):
@@ -51,14 +55,15 @@ def export(
             csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in _rows(records))
 
 
-def _record(ledger: Ledger, job: Job) -> dict[str, Any]:
-    seconds = round(job.ended - job.started, 6) if job.started and job.ended else None
-    extra = {"seconds": seconds, "parameters": job.parameters or {}, "result": job.result}
+def _record(rundir: RunDirectory, ledger: Ledger, job: Job) -> dict[str, Any]:
+    seconds = round(job.ended - job.started, 6) if job.started is not None and job.ended else None
+    output = printed(rundir, job) or None
+    extra = {"seconds": seconds, "parameters": job.parameters or {}, "result": job.result, "output": output}
     return ledger.job_record(job) | extra
 
 
 def _rows(records: list[dict[str, Any]]) -> Iterator[list[Any]]:
-    own = [*_COLUMNS, "seconds", "result"]
+    own = [*_COLUMNS, "seconds", "result", "output"]
     keys = list({key: None for record in records for key in record["parameters"]})
     parts = list({key: None for record in records for key in _parts(record)})
     parts = parts if len(parts) <= _RESULT_COLUMNS else []

@@ -13,16 +13,33 @@ from hcrt.store.rundir import RunDirectory
 from hcrt.wire.requests import Request
 
 _RELEASE_SECONDS = 60
+_LISTEN_SECONDS = 3  # A host that has held the run for longer, and does not answer, is on another machine.
 
 
 def live_run(directory: Path | None) -> RunDirectory:
     rundir = find_run(directory, live=True)
-    if not rundir.is_live():
-        JournalReader(rundir)  # It refuses a folder that is no run at all.
+    if not await_host(rundir):
         raise Refused(
             f"{short_path(rundir)} is not live: start it again with `hcrt start {dir_flag(rundir)}`"
         )
     return rundir
+
+
+def await_host(rundir: RunDirectory) -> bool:
+    """Wait while the run is being launched, or launched again. Return whether a host then answers."""
+    JournalReader(rundir)  # It refuses a folder that is no run at all.
+    absent_at = time.monotonic()
+    while rundir.is_active():
+        try:
+            Connection(rundir).close()
+            return True
+        except CubeLost:
+            if not rundir.is_live():
+                absent_at = time.monotonic()
+            elif time.monotonic() - absent_at > _LISTEN_SECONDS:
+                raise
+        time.sleep(0.02)
+    return False
 
 
 def ask(rundir: RunDirectory, request: Request) -> Any:
@@ -30,10 +47,10 @@ def ask(rundir: RunDirectory, request: Request) -> Any:
         return connection.ask(request)
 
 
-def await_release(rundir: RunDirectory) -> None:
+def await_release(rundir: RunDirectory, *, supervisor_too: bool = False) -> None:
     """Wait until the host, which is ending, has let go of the run."""
     deadline = time.monotonic() + _RELEASE_SECONDS
-    while rundir.is_live():
+    while rundir.is_active() if supervisor_too else rundir.is_live():
         if time.monotonic() > deadline:
             raise CubeLost(f"the host of {short_path(rundir)} does not end: see {rundir.launch_log}")
         time.sleep(0.005)

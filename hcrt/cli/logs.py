@@ -9,13 +9,22 @@ import click
 
 from hcrt.cli.common import dir_flag, dir_option, find_job, find_run
 from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.records import Ended
+from hcrt.schedule.records import Ended, Record
 from hcrt.store.journal import JournalReader, load
 from hcrt.store.logs import Line, parse
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import END_STATES, label, printable, shown
 
 _CHUNK = 1 << 20
+
+
+def following(rundir: RunDirectory, journal: JournalReader) -> Iterator[list[Record]]:
+    """Yield the journal's new records, through any relaunch, until the run has stopped."""
+    began, active = time.monotonic(), True
+    while active:
+        active = rundir.is_active()  # Asked first, so that the last records are not missed.
+        yield journal.read()
+        time.sleep(min(0.002 + (time.monotonic() - began) / 20, 0.1))  # Short jobs are seen to end at once.
 
 
 class LogReader:
@@ -39,23 +48,17 @@ class LogReader:
 
     def follow(self, journal: JournalReader) -> Iterator[Line]:
         """Yield lines as they come, until the job's `ending` is among the journal's new records."""
-        began = time.monotonic()
-        while True:
-            live = self._rundir.is_live()
-            for record in journal.read():
+        for records in following(self._rundir, journal):
+            for record in records:
                 if isinstance(record, Ended) and record.id == self._job:
                     self.ending = record
             yield from self.read()
             if self.ending:
                 return
-            if not live:
-                raise CubeLost(
-                    f"the run stopped before job {self._job} ended: `hcrt resume {dir_flag(self._rundir)}`"
-                )
             sys.stdout.flush()
-            time.sleep(
-                min(0.002 + (time.monotonic() - began) / 20, 0.1)
-            )  # Short jobs are seen to end at once.
+        raise CubeLost(
+            f"the run stopped before job {self._job} ended: `hcrt resume {dir_flag(self._rundir)}`"
+        )
 
 
 @click.command()

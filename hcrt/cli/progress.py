@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from hcrt.schedule.ledger import Ledger
+from hcrt.schedule.ledger import Job, Ledger
 from hcrt.schedule.records import (
     Ended,
     Faulted,
@@ -15,6 +15,7 @@ from hcrt.schedule.records import (
     Requeued,
     Started,
     Stayed,
+    Submitted,
 )
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
@@ -25,6 +26,10 @@ _TROUBLES = 20  # In a larger run only failures and moves do, this many between 
 _RATE_WINDOW = 600  # The rate is taken over this many of the latest updates in which a job ended.
 
 
+def _nodes(job: Job) -> int:
+    return job.options.ranks * job.options.threads
+
+
 class Progress:
     def __init__(self, rundir: RunDirectory) -> None:
         self.ledger = Ledger()
@@ -32,19 +37,29 @@ class Progress:
         for record in self._journal.read():
             self.ledger.apply(record)
         self._began = self._reported = time.monotonic()
-        self._samples: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW)
+        self._samples: deque[tuple[float, int, int]] = deque(maxlen=_RATE_WINDOW)
         self._endings = 0
+        # The time left goes by nodes and not by jobs, because the queue lets small jobs pass large ones.
+        self._nodes_ended = 0
+        self._nodes_left = sum(_nodes(job) for job in self.ledger.jobs.values() if job.ended is None)
         self._troubles = 0
 
     def update(self) -> None:
         for record in self._journal.read():
             self.ledger.apply(record)
-            self._endings += isinstance(record, Ended)
+            if isinstance(record, Ended):
+                self._endings += 1
+                self._nodes_ended += _nodes(self.ledger.jobs[record.id])
+                self._nodes_left -= _nodes(self.ledger.jobs[record.id])
+            elif isinstance(record, Submitted) or (
+                isinstance(record, Requeued) and record.cause == "reopened"
+            ):
+                self._nodes_left += _nodes(self.ledger.jobs[record.id])
             if self._worth_telling(record):
                 self.say(news(self.ledger, record))
         now = time.monotonic()
         if self.ledger.running if not self._samples else self._endings > self._samples[-1][1]:
-            self._samples.append((now, self._endings))
+            self._samples.append((now, self._endings, self._nodes_ended))
         # Every 5 seconds at first and ever more rarely, so that a batch job's log stays short.
         if now - self._reported > min(5 + (now - self._began) / 10, 300):
             self._reported, self._troubles = now, 0
@@ -66,10 +81,12 @@ class Progress:
         total, left = len(self.ledger.jobs), self.ledger.unfinished
         text = f"{total - left:,}/{total:,} ended"
         if self._samples and self._endings > self._samples[0][1]:
-            since, endings_then = self._samples[0]
-            rate = (self._endings - endings_then) / (time.monotonic() - since)
+            since, endings_then, nodes_then = self._samples[0]
+            seconds = time.monotonic() - since
+            rate = (self._endings - endings_then) / seconds
+            to_go = seconds * self._nodes_left / (self._nodes_ended - nodes_then)
             per, unit = (1, "s") if rate >= 1 else (60, "min") if rate >= 1 / 60 else (3600, "h")
-            text += f", {rate * per:,.1f} jobs/{unit}, {span(left / rate)} left"
+            text += f", {rate * per:,.1f} jobs/{unit}, {span(to_go)} left"
         return text
 
     def _worth_telling(self, record: Record) -> bool:

@@ -82,7 +82,7 @@ def resume(failed: bool, walltime: str | None, directory: Path | None, **given: 
     """Finish an interrupted run. Jobs that are done are not run again.
 
     Size, topology, allocator, queue and preload are those of the run's last launch, unless they are given.
-    Exit codes are those of `hcrt run`.
+    In a Slurm allocation the size is the allocation's. Exit codes are those of `hcrt run`.
 
     \b
     Example:
@@ -100,7 +100,7 @@ def resume(failed: bool, walltime: str | None, directory: Path | None, **given: 
 
 
 def _idle(rundir: RunDirectory) -> Ledger:
-    if rundir.is_live():
+    if rundir.is_active():
         raise rundir.in_use()
     return load(rundir)
 

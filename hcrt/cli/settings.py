@@ -12,6 +12,7 @@ from hcrt.cli.common import RUNS, Verb
 from hcrt.client.launch import checked
 from hcrt.client.options import as_text, as_words, parse_duration
 from hcrt.errors import Refused
+from hcrt.ranks.launchers import allocation_size
 from hcrt.schedule.checks import QUEUES
 from hcrt.schedule.records import Launched
 from hcrt.wire.requests import Settings
@@ -50,7 +51,8 @@ def make_settings(joined: int | None, last: Launched | None, **given: Any) -> Se
         raise Refused(f"the launcher's {joined + 1} ranks make {joined} nodes, not {size}: leave --size out")
     earlier = last or Settings("")
     topology = given["topology"] or earlier.topology
-    last_size = len(last.sites) if last and topology == "hypercube" else None  # Others fix their own.
+    resizable = topology == "hypercube"  # Others fix their own size.
+    last_size = (allocation_size() or len(last.sites)) if last and resizable else None
     return checked(
         Settings(
             "",

@@ -13,7 +13,7 @@ import click
 from msgspec.structs import replace
 
 from hcrt.cli.common import dir_flag, dir_option, find_run, short_path
-from hcrt.cli.live import await_release
+from hcrt.cli.live import await_host, await_release
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import UNFINISHED
 from hcrt.cli.supervisor import Supervisor
@@ -45,7 +45,7 @@ def start(walltime: str | None, foreground: bool, directory: Path | None, **give
     joined = join_launch()
     stop_at = stop_time(walltime)
     if directory and (rundir := RunDirectory(directory)).exists():
-        if rundir.is_live():
+        if rundir.is_active():
             raise rundir.in_use()
         settings = make_settings(joined, load(rundir).launch, **given)
     else:
@@ -97,13 +97,12 @@ def stop(directory: Path | None) -> None:
       hcrt stop --dir sweep
     """
     rundir = find_run(directory, live=True)
-    if not rundir.is_live():
-        load(rundir)  # It refuses a folder that is no run at all.
+    if not await_host(rundir):
         print(printable(f"{short_path(rundir)} is not live: there is nothing to stop"))
         return
     with closing(Connection(rundir)) as connection, suppress(CubeLost):  # The launch's end is the answer.
         connection.ask(Stop("hcrt stop"))
-    await_release(rundir)
+    await_release(rundir, supervisor_too=True)
     _tell_stopped(rundir)
 
 

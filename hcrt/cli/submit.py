@@ -11,17 +11,17 @@ import click
 
 from hcrt.cli.common import complain, dir_option, find_jobs, find_run, is_id
 from hcrt.cli.live import ask, live_run
-from hcrt.cli.logs import LogReader, replay
+from hcrt.cli.logs import LogReader, following, replay
 from hcrt.cli.summary import conclude
 from hcrt.client.connection import surroundings
 from hcrt.client.options import as_words, make_options
-from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.ledger import counted
+from hcrt.errors import Refused
+from hcrt.schedule.ledger import Ledger, counted
 from hcrt.schedule.records import Command, Options
 from hcrt.store.journal import JournalReader, load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import END_STATES, label
-from hcrt.wire.requests import Cancel, NewJob, Submit, Wait
+from hcrt.wire.requests import Cancel, NewJob, Submit
 
 _TIMED_OUT = 124  # As timeout(1) has it.
 
@@ -108,7 +108,7 @@ def _attend(rundir: RunDirectory, job: int, journal: JournalReader) -> int:
         for line in log.follow(journal):
             replay(line, guard_terminal=True)
     except KeyboardInterrupt:
-        ask(rundir, Cancel([job]))
+        ask(live_run(rundir.path), Cancel([job]))
         complain(f"job {job} cancelled")
         raise
     assert log.ending
@@ -136,21 +136,17 @@ def wait(jobs: Sequence[str], directory: Path | None) -> None:
       hcrt wait mesh 'heat-*'
     """
     rundir = find_run(directory, live=True)
-    ids = [job.id for job in find_jobs(load(rundir), jobs)] if jobs else None
-    lost = None
-    if rundir.is_live():
-        try:
-            ask(rundir, Wait(ids))
-        except CubeLost as error:
-            lost = error
-    live = rundir.is_live()
-    ledger = load(rundir)
-    awaited = [ledger.jobs[job] for job in ids] if ids else list(ledger.jobs.values())
-    if live and not lost:  # What is unfinished now was submitted after the answer.
-        awaited = [job for job in awaited if job.state in END_STATES]
-    elif live and lost and any(job.state not in END_STATES for job in awaited):
-        raise lost
-    sys.exit(conclude(rundir, awaited))
+    ledger, named = Ledger(), None
+    for records in following(rundir, JournalReader(rundir)):
+        for record in records:
+            ledger.apply(record)
+        if jobs and named is None:
+            named = find_jobs(ledger, jobs)
+        if all(job.state in END_STATES for job in named) if named else not ledger.unfinished:
+            break
+    else:
+        ledger.requeue_running("the launch died")
+    sys.exit(conclude(rundir, named or ledger.jobs.values()))
 
 
 @click.command()

@@ -5,16 +5,15 @@ from collections.abc import Collection
 
 from hcrt.cli.common import dir_flag
 from hcrt.schedule.ledger import Job
-from hcrt.store.logs import last_lines
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import (
     END_STATES,
     FAILED_STATES,
     headline,
     label,
+    last_words,
     printable,
     shorten,
-    shown,
     span,
     tally,
 )
@@ -56,9 +55,7 @@ def _examples(failures: list[Job]) -> list[Job]:
 def _explain(rundir: RunDirectory, job: Job, where: str) -> None:
     verb = "timed out" if job.state == "timeout" else "failed"
     print(f"\n{label(job)} {verb}: {shorten(printable(headline(job.note)), 400)}")
-    lines = last_lines(rundir.log(job.id), _LAST_LINES)
-    texts = [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]
-    for text in texts[-_LAST_LINES:]:
-        print("  |", shorten(text, 200))
+    for text in last_words(rundir, job, _LAST_LINES):
+        print("  |", text)
     if rundir.log(job.id).exists():
         print(f"  All its output: hcrt logs {job.id} {where}")

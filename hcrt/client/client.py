@@ -1,4 +1,8 @@
-"""A cube's connection to the host: it sends jobs in bundles, and a thread resolves their futures."""
+"""A cube's connection to the host: one thread sends jobs in bundles, and another resolves their futures.
+
+Ctrl-C can strike the user's thread between any two steps, and a notebook carries on afterwards. So that
+thread never touches the socket, and changes the state in one step: it appends to the outbox.
+"""
 
 import contextlib
 import logging
@@ -7,9 +11,10 @@ import queue
 import socket
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from hcrt.client.connection import LOST, open_channel, surroundings
 from hcrt.client.endings import Echo, conclude
@@ -27,10 +32,26 @@ from hcrt.wire.requests import (
     Request,
     Seen,
     Submit,
+    Surroundings,
+    Wait,
 )
 
 _BUNDLE = 256  # Jobs that are sent together at most, so that work starts while a loop is still submitting.
+_BULKY = LARGE // 16  # A call of this size is sent before the next is made, so that they cannot pile up.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
+
+
+class _Submission(NamedTuple):
+    job: Job[Any]
+    new: NewJob
+    call: bytes | Blob
+    around: Surroundings
+
+
+class _Question(NamedTuple):
+    request: Request
+    blobs: Sequence[Blob]
+    answer: Future[Any] | None
 
 
 class Client:
@@ -38,64 +59,49 @@ class Client:
         self.rundir = rundir
         self._channel = open_channel(rundir)
         self._echo = Echo(rundir)
-        self._lock = threading.Lock()  # Guards sending, and all that is named below.
-        self._changed = threading.Condition(self._lock)  # Jobs have got their ids, or the cube is lost.
-        self._tickets = 0
+        self._around: tuple[object, Surroundings] | None = None
+        self._told_around: Surroundings | None = None
+        self._tickets = self._endings = self._acknowledged = 0
+        self._lock = threading.Lock()  # Guards the five below.
+        self._outbox: deque[_Submission | _Question] = deque()
         self._asked: dict[int, Future[Any]] = {}
         self._sent: dict[int, list[Job[Any]]] = {}
         self._accepted: dict[int, Job[Any]] = {}
-        self._outbox, self._unsent, self._unsent_bytes = Submit([], None, True), list[Job[Any]](), 0
-        self._blobs: list[Blob] = []
-        self._around: tuple[object, ...] = ()
-        self._endings = self._acknowledged = 0
         self._lost = ""
+        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Wakes the writer; False ends it.
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write, name="hcrt writer", daemon=True)
         self._reader = threading.Thread(target=self._read, name="hcrt reader", daemon=True)
         self._errands = threading.Thread(target=self._do_chores, name="hcrt callbacks", daemon=True)
-        self._reader.start()
-        self._errands.start()
+        for thread in (self._writer, self._reader, self._errands):
+            thread.start()
 
     def submit(self, job: Job[Any], new: NewJob, call: bytes | Blob, needs: Sequence[Job[Any]]) -> bool:
         """Queue a job, unless one that it needs has just succeeded: the host may have dropped that."""
+        around = self._around
+        if not around or around[0] != (os.getcwd(), sys.path, _environment):
+            around = self._around = (os.getcwd(), sys.path[:], dict(_environment)), surroundings()
         with self._lock:
             if self._lost:
                 raise CubeLost(self._lost)
-            if needs and any(need.done() and not need.cancelled() and not need.exception() for need in needs):
+            if needs and any(need.succeeded() for need in needs):
                 return False
-            if self._around != (os.getcwd(), sys.path, _environment):
-                self._flush()
-                self._around = os.getcwd(), sys.path[:], dict(_environment)
-                self._outbox.surroundings = surroundings()
-            if isinstance(call, Blob):
-                new.call = len(self._blobs)
-                self._blobs.append(call)
-            else:
-                new.call = call
-            self._outbox.jobs.append(new)
-            self._unsent.append(job)
-            self._unsent_bytes += len(call)
             # While the host has a bundle to answer, the next one grows.
-            if not self._sent or len(self._unsent) >= _BUNDLE or self._unsent_bytes >= LARGE:
-                self._flush()
+            if not (self._sent or self._outbox) or len(self._outbox) == _BUNDLE - 1:
+                self._bell.put(True)
+            self._outbox.append(_Submission(job, new, call, around[1]))
+        if len(call) >= _BULKY:
+            self.catch_up()
         return True
 
     def ask(self, request: Request, blobs: Sequence[Blob] = ()) -> Any:
         answer: Future[Any] = Future()
-        with self._lock:
-            if self._lost:
-                raise CubeLost(self._lost)
-            self._flush()
-            self._asked[self._tickets + 1] = answer
-            self._send(request, blobs)
+        self._post(_Question(request, blobs, answer))
         return answer.result()
 
-    def await_id(self, job: Job[Any]) -> int:
-        with self._changed:
-            self._flush()
-            self._changed.wait_for(lambda: job.number or self._lost)
-        if not job.number:
-            raise CubeLost(self._lost)
-        return job.number
+    def catch_up(self) -> None:
+        """Return once every job submitted so far has its id, and is in the journal."""
+        self.ask(Wait([]))
 
     def cancel(self, jobs: Sequence[Job[Any]], running: bool) -> None:
         """Return once the futures of the jobs that this ends are cancelled."""
@@ -108,7 +114,8 @@ class Client:
     def unfinished(self) -> list[Job[Any]]:
         with self._lock:
             sent = [job for bundle in self._sent.values() for job in bundle]
-            return [*list(self._accepted.values()), *sent, *self._unsent]
+            unsent = [item.job for item in self._outbox if isinstance(item, _Submission)]
+            return [*self._accepted.values(), *sent, *unsent]
 
     def call_back(self, callback: Callable[[Job[Any]], object], job: Any) -> None:
         """Users' callbacks may submit jobs and wait for the host, which the reader's thread must never do."""
@@ -123,31 +130,65 @@ class Client:
 
     def close(self, reason: str) -> None:
         """Hang up, and return once every future is resolved and every callback has run."""
-        with self._lock:
-            self._lost = self._lost or reason
-        with contextlib.suppress(OSError):
-            self._channel.socket.shutdown(socket.SHUT_RDWR)
+        self._hang_up(reason)
         self._reader.join()
         if threading.current_thread() is not self._errands:
             self._errands.join()
 
-    def _flush(self) -> None:
-        if self._unsent:
-            request, blobs = self._outbox, self._blobs
-            self._sent[self._tickets + 1] = self._unsent
-            self._outbox, self._unsent, self._unsent_bytes, self._blobs = Submit([], None, True), [], 0, []
-            self._send(request, blobs)
-
-    def _send(self, request: Request, blobs: Sequence[Blob] = ()) -> None:
-        self._tickets += 1
-        try:
-            self._channel.send(request, blobs)
-        except OSError:  # The reader will find out why.
-            pass
-        except KeyboardInterrupt:  # Half a message may have gone.
-            self._lost = "the connection was interrupted while a job was being sent"
+    def _hang_up(self, reason: str) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._lost = self._lost or reason
             self._channel.socket.shutdown(socket.SHUT_RDWR)
-            raise
+
+    def _post(self, question: _Question) -> None:
+        with self._lock:
+            if self._lost:
+                raise CubeLost(self._lost)
+            self._bell.put(True)
+            self._outbox.append(question)
+
+    def _write(self) -> None:
+        try:
+            while self._bell.get():
+                self._send_next()
+        except ConnectionError:  # The reader will find out why.
+            pass
+        except Exception as error:
+            self._hang_up(f"a request could not be sent to the host: {error}")
+
+    def _send_next(self) -> None:
+        with self._lock:
+            if not self._outbox:
+                return
+            self._tickets += 1
+            if isinstance(first := self._outbox[0], _Question):
+                request, blobs, answer = first
+                self._outbox.popleft()
+                if answer:
+                    self._asked[self._tickets] = answer
+            else:
+                request, blobs = self._take_bundle(first.around)
+            if self._outbox:
+                self._bell.put(True)
+        self._channel.send(request, blobs)
+
+    def _take_bundle(self, around: Surroundings) -> tuple[Submit, list[Blob]]:
+        request = Submit([], None if around is self._told_around else around, True)
+        self._told_around = around
+        outbox, blobs = self._outbox, list[Blob]()
+        jobs = self._sent[self._tickets] = []
+        while outbox and len(jobs) < _BUNDLE:
+            if not isinstance(item := outbox[0], _Submission) or item.around is not around:
+                break
+            outbox.popleft()
+            if isinstance(item.call, Blob):
+                item.new.call = len(blobs)
+                blobs.append(item.call)
+            else:
+                item.new.call = item.call
+            request.jobs.append(item.new)
+            jobs.append(item.job)
+        return request, blobs
 
     def _read(self) -> None:
         reason = LOST
@@ -158,13 +199,17 @@ class Client:
         except (EOFError, OSError) as error:
             reason = str(error) or f"{LOST} unexpectedly: see {self.rundir.launch_log}"
         finally:
-            with self._changed:
-                self._lost = self._lost or reason
-                self._channel.socket.close()
-                self._changed.notify_all()
-            for future in (*self.unfinished(), *self._asked.values()):
+            self._hang_up(reason)
+            self._bell.put(False)
+            self._writer.join()
+            self._channel.socket.close()
+            unasked = [item.answer for item in self._outbox if isinstance(item, _Question) and item.answer]
+            for future in (*self.unfinished(), *self._asked.values(), *unasked):
                 if not future.done():
                     future.set_exception(CubeLost(self._lost))
+            with self._lock:
+                for held in (self._outbox, self._sent, self._accepted):
+                    held.clear()
             self._chores.put(None)
 
     def _hear(self) -> object:
@@ -172,12 +217,12 @@ class Client:
         if isinstance(answer, News):
             self._on_news(answer, blobs)
         elif isinstance(answer, Reply) and answer.ticket in self._sent:
-            with self._changed:
+            with self._lock:
                 for number, job in enumerate(self._sent.pop(answer.ticket), answer.value):
                     job.number = number
                     self._accepted[number] = job
-                self._changed.notify_all()
-                self._flush()
+                if self._outbox:
+                    self._bell.put(True)
         elif isinstance(answer, Reply):
             self._asked.pop(answer.ticket).set_result(answer.value)
         elif isinstance(answer, Refusal):
@@ -193,13 +238,14 @@ class Client:
             job = self._accepted[ending.job]
             conclude(job, ending, blobs, self.rundir)
             job.keeps = None
-            del self._accepted[ending.job]
             self._echo.forget(ending.job)
+        with self._lock:
+            for ending in news.endings:
+                del self._accepted[ending.job]
         self._endings += len(news.endings)
         if blobs or self._endings - self._acknowledged >= _BUNDLE // 8:
-            with self._lock:
-                self._flush()
-                self._send(Seen(self._endings))
+            with contextlib.suppress(CubeLost):
+                self._post(_Question(Seen(self._endings), (), None))
             self._acknowledged = self._endings
 
     def _do_chores(self) -> None:

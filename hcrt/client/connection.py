@@ -5,6 +5,7 @@ import socket
 import sys
 from typing import Any
 
+from hcrt.client.options import as_text
 from hcrt.errors import CubeLost, Refused
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.channel import Channel
@@ -31,7 +32,8 @@ def open_channel(rundir: RunDirectory) -> Channel:
 
 def surroundings() -> Surroundings:
     """Return what a job inherits from this process."""
-    return Surroundings(os.getcwd(), tuple(os.path.abspath(entry) for entry in sys.path), own_environment())
+    path = tuple(as_text(os.path.abspath(entry)) for entry in sys.path)
+    return Surroundings(as_text(os.getcwd()), path, own_environment())
 
 
 class Connection:

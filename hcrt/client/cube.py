@@ -1,7 +1,9 @@
 """A launch as an executor."""
 
 import atexit
+import concurrent.futures
 import contextlib
+import operator
 import os
 import shutil
 import sys
@@ -20,14 +22,50 @@ from hcrt.client.client import Client
 from hcrt.client.executor import Executor
 from hcrt.client.job import Job, Shared
 from hcrt.client.launch import Launch, checked
-from hcrt.client.options import as_words
+from hcrt.client.options import as_text, as_words
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.records import FORMAT, Created, Options
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.pickles import Pickler, pack
-from hcrt.wire.requests import Compact, Migrate, Settings, Share, Unshare, Wait
+from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Settings, Share, Unshare
+
+
+class _Hold:
+    """All that must be let go of when a cube ends, which may be after the `Cube` itself has been dropped."""
+
+    def __init__(self, rundir: RunDirectory, launch: Launch | None, temporary: bool) -> None:
+        self.client = Client(rundir)
+        self.pid = os.getpid()
+        self._launch = launch
+        self._temporary = temporary
+        self._lock = threading.Lock()
+
+    def release(self) -> None:
+        self.client.close("the cube was shut down")
+        with self._lock:
+            launch, self._launch = self._launch, None
+            if launch:
+                with contextlib.suppress(CubeLost):
+                    launch.close()
+                if self._temporary:  # The host removes it, unless it has been killed.
+                    shutil.rmtree(launch.rundir.path, ignore_errors=True)
+            _holds.discard(self)
+
+
+_holds: set[_Hold] = set()
+
+
+@atexit.register
+def _release_all() -> None:
+    # A script's jobs are waited for, as by any executor; not so after Ctrl-C, nor a notebook's.
+    impatient = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or "ipykernel" in sys.modules
+    for hold in [hold for hold in list(_holds) if hold.pid == os.getpid()]:
+        try:
+            concurrent.futures.wait([] if impatient else hold.client.unfinished())
+        finally:
+            hold.release()
 
 
 class Cube(Executor):
@@ -51,27 +89,27 @@ class Cube(Executor):
         words = as_words(preload), as_words(mpiexec_args)
         settings = checked(Settings("", size and int(size), topology, allocator, queue, *words))
         rundir = RunDirectory(tempfile.mkdtemp(prefix="hcrt-") if dir is None else dir)
-        self._temporary = dir is None
+        temporary = dir is None
         try:
             if not rundir.exists():
                 RunDirectory.create(rundir.path, [Created(time.time(), FORMAT)])
-            launch = Launch(replace(settings, dir=str(rundir.path), temporary=self._temporary))
+            launch = Launch(replace(settings, dir=str(rundir.path), temporary=temporary))
         except BaseException:
-            if self._temporary:
+            if temporary:
                 shutil.rmtree(rundir.path, ignore_errors=True)
             raise
-        self._attach(rundir, launch, settings.size)
+        self._attach(_Hold(rundir, launch, temporary), settings.size)
 
-    def _attach(self, rundir: RunDirectory, launch: Launch | None, size: int | None) -> None:
-        self.dir = rundir.path
-        self._launch = launch
-        self._client = Client(rundir)
-        self._journal, self._ledger = JournalReader(rundir), Ledger()
-        self._reading, self._ending = threading.Lock(), threading.Lock()
-        self._pid = os.getpid()
+    def _attach(self, hold: _Hold, size: int | None) -> None:
+        self._hold, self._client = hold, hold.client
+        _holds.add(hold)
+        # A job refers to its cube, so this waits for the last of them.
+        weakref.finalize(self, hold.client.soon, hold.release).atexit = False
+        self.dir = hold.client.rundir.path
+        self._journal, self._ledger = JournalReader(hold.client.rundir), Ledger()
+        self._reading = threading.Lock()
         self.size = size or len(self.nodes())
         super().__init__(self._client, Options(), self.size, None)
-        atexit.register(self._at_exit)
 
     def share(self, value: object) -> Any:
         """Send an object to every node once. A job that is given the handle gets it, arrays read-only."""
@@ -94,13 +132,44 @@ class Cube(Executor):
 
     def migrate(self, job: Job[Any] | int, to: str | None = None) -> list[str]:
         """Move a running job, and return its new nodes. Raises Refused, with the reason, if it stays."""
-        nodes: list[str] = self._client.ask(Migrate(job.id if isinstance(job, Job) else job, to))
+        number = operator.index(self._id_of(job))
+        nodes: list[str] = self._client.ask(Migrate(number, None if to is None else as_text(to)))
         return nodes
 
     def compact(self) -> list[int]:
         """Move jobs so that the free nodes lie together, and return the ids of those that moved."""
         moved: list[int] = self._client.ask(Compact())
         return moved
+
+    def drain(self, node: str, undo: bool = False) -> int | None:
+        """Give a node no more jobs, and move its job away. Return the id of a job that is still on it."""
+        stays: int | None = self._client.ask(Drain(as_text(node), bool(undo)))
+        return stays
+
+    def ping(
+        self,
+        source: str,
+        target: str | None = None,
+        *,
+        mode: str = "single",
+        route: str = "sdf",
+        size: int = 0,
+        tree: str | None = None,
+    ) -> dict[str, Any]:
+        """Send `size` bytes to a node, or with no target to all. Return what `hcrt ping --json` prints."""
+        target, tree = (None if text is None else as_text(text) for text in (target, tree))
+        ping = Ping(as_text(source), target, as_text(mode), as_text(route), operator.index(size), tree)
+        findings: dict[str, Any] = self._client.ask(ping)
+        return findings
+
+    def fault(self, node: str, neighbour: str | None = None, *, corrupt: bool = False) -> None:
+        """Make a node, or its link to a neighbour, silently drop or corrupt the fabric's messages."""
+        ends = [node] if neighbour is None else [node, neighbour]
+        self._client.ask(Fault([as_text(end) for end in ends], bool(corrupt)))
+
+    def heal(self) -> None:
+        """Undo every `fault`."""
+        self._client.ask(Heal())
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """End the launch once its jobs have ended. A cube that was only connected to keeps running."""
@@ -116,15 +185,7 @@ class Cube(Executor):
     def close(self) -> None:
         """End the launch at once, with every job that it still has. Their futures raise CubeLost."""
         self._closed = True
-        with self._ending:
-            atexit.unregister(self._at_exit)
-            launch, self._launch = self._launch, None
-            self._client.close("the cube was shut down")
-            if launch:
-                with contextlib.suppress(CubeLost):
-                    launch.close()
-                if self._temporary:  # The host removes it, unless it has been killed.
-                    shutil.rmtree(self.dir, ignore_errors=True)
+        self._hold.release()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -136,23 +197,16 @@ class Cube(Executor):
 
     def _read_journal(self) -> Ledger:
         with contextlib.suppress(CubeLost):
-            self._client.ask(Wait([]))  # Once it is answered, every job so far is in the journal.
-        if self._client.rundir.exists():
-            for record in self._journal.read():
-                self._ledger.apply(record)
+            self._client.catch_up()
+        if not self._client.rundir.exists():
+            raise CubeLost("the cube has ended, and its records with it: give it a `dir` to keep them")
+        for record in self._journal.read():
+            self._ledger.apply(record)
         return self._ledger
-
-    def _at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            # A script's jobs are waited for, as by any executor; not so after Ctrl-C, nor a notebook's.
-            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or "ipykernel" in sys.modules:
-                self.close()
-            self.shutdown()
 
 
 def connect(dir: str | os.PathLike[str]) -> Cube:
     """Return an executor for the standing cube in this run directory, as `hcrt start` makes one."""
     cube = Cube.__new__(Cube)
-    cube._temporary = False
-    cube._attach(RunDirectory(dir), None, None)
+    cube._attach(_Hold(RunDirectory(dir), None, False), None)
     return cube

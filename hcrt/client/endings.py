@@ -38,17 +38,21 @@ def conclude(job: Job[Any], ending: Ending, blobs: Sequence[Blob], rundir: RunDi
     if ending.state != "done":
         job.set_exception(_exception(ending, values, rundir))
     elif job.argv:
-        output = _output(rundir, ending.job)
-        job.succeed(
-            [_completed(job, output, rank) for rank in range(job.ranks)], _completed(job, output, None)
-        )
+        output = _Output(_log(rundir, ending.job))
+        by_rank = [output.completed(job.argv, rank) for rank in range(job.ranks)]
+        job.succeed(by_rank, output.completed(job.argv))
     else:
         job.succeed(values, values[0])
 
 
+def command_result(argv: Sequence[str], log: bytes) -> subprocess.CompletedProcess[str]:
+    """What a command's future becomes in a job that has it as an argument."""
+    return _Output(log).completed(argv)
+
+
 def _exception(ending: Ending, values: list[Any], rundir: RunDirectory) -> BaseException:
-    output = _output(rundir, ending.job)
-    stdout, stderr = _text(output, "o", None), _text(output, "e", None)
+    output = _Output(_log(rundir, ending.job))
+    stdout, stderr = output.text("o"), output.text("e")
     verb = {"failed": "failed", "timeout": "timed out", "skipped": "was skipped"}[ending.state]
     kind = JobTimeout if ending.state == "timeout" else JobFailed
     error: BaseException = kind(f"job {ending.job} {verb}: {ending.reason}", ending.exit_code, stdout, stderr)
@@ -59,29 +63,36 @@ def _exception(ending: Ending, values: list[Any], rundir: RunDirectory) -> BaseE
     rank, traceback, pickled = values[0]
     with contextlib.suppress(Exception):  # Many exceptions cannot be rebuilt from their pickles.
         if pickled and isinstance(original := pickle.loads(pickled), Exception):
-            original.rank = rank  # type: ignore[attr-defined]
+            vars(original).setdefault("rank", rank)
             original.add_note(f"Raised on rank {rank} of job {ending.job}.")
             error = original
     error.__cause__ = RemoteTraceback(f"on rank {rank} of job {ending.job}:\n{traceback.rstrip()}")
     return error
 
 
-def _output(rundir: RunDirectory, job: int) -> list[logs.Line]:
-    """Return the lines of a job's last attempt."""
+def _log(rundir: RunDirectory, job: int) -> bytes:
     try:
-        lines = list(logs.parse(rundir.log(job).read_bytes()))
+        return rundir.log(job).read_bytes()
     except FileNotFoundError:
-        return []
-    return lines[max((index + 1 for index, line in enumerate(lines) if line.stream == "h"), default=0) :]
+        return b""
 
 
-def _text(output: list[logs.Line], stream: logs.Stream, rank: int | None) -> str:
-    parts = (line.text for line in output if line.stream == stream and rank in (None, line.rank))
-    return b"".join(parts).decode(errors="replace")
+class _Output:
+    """What a job's last attempt wrote: on each rank, and on all together."""
 
+    def __init__(self, log: bytes) -> None:
+        self._lines: defaultdict[tuple[logs.Stream, int | None], list[bytes]] = defaultdict(list)
+        for rank, stream, text in logs.parse(log):
+            if stream == "h":
+                self._lines.clear()
+            self._lines[stream, rank].append(text)
+            self._lines[stream, None].append(text)
 
-def _completed(job: Job[Any], output: list[logs.Line], rank: int | None) -> subprocess.CompletedProcess[str]:
-    return subprocess.CompletedProcess(list(job.argv), 0, _text(output, "o", rank), _text(output, "e", rank))
+    def text(self, stream: logs.Stream, rank: int | None = None) -> str:
+        return b"".join(self._lines[stream, rank]).decode(errors="replace")
+
+    def completed(self, argv: Sequence[str], rank: int | None = None) -> subprocess.CompletedProcess[str]:
+        return subprocess.CompletedProcess(list(argv), 0, self.text("o", rank), self.text("e", rank))
 
 
 class Echo:

@@ -31,10 +31,14 @@ class Executor(concurrent.futures.Executor):
         self._client = client
         self._options = options
         self._size = size
-        self._cube = cube or self
+        self._parent = cube
         self._closed = False
         self._checked: set[tuple[object, ...]] = set()
         self._max_workers = max(size // (options.ranks * options.threads), 1)  # Dask asks for this.
+
+    @property
+    def _cube(self) -> "Executor":
+        return self._parent or self
 
     def options(self, **given: Any) -> "Executor":
         """Return an executor whose jobs have these options, on top of this one's.
@@ -57,7 +61,7 @@ class Executor(concurrent.futures.Executor):
         """Call `fn` on every rank of a job. It and its arguments are pickled now."""
         self._check_open()
         client, options = self._client, self._options
-        task = Call(getattr(fn, "__name__", None) or type(fn).__name__)
+        task = Call(str(getattr(fn, "__name__", None) or type(fn).__name__))
         if options.launcher or not callable(fn):
             check_task(task, options)
             raise TypeError(f"{fn!r} is not callable; to run a command, use run()")
@@ -96,9 +100,9 @@ class Executor(concurrent.futures.Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         calls = zip(*iterables, strict=False)
         if chunksize == 1:
-            return self._results([self.submit(fn, *args) for args in calls], deadline)
+            return self._results(self._submit_each(fn, calls), deadline)
         chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
-        jobs = [self.submit(run_chunk, fn, chunk) for chunk in chunks]
+        jobs = self._submit_each(run_chunk, ((fn, chunk) for chunk in chunks))
         return (value for values in self._results(jobs, deadline) for value in values)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -109,6 +113,16 @@ class Executor(concurrent.futures.Executor):
         if wait:
             concurrent.futures.wait(jobs)
 
+    def _submit_each(self, fn: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[Job[T]]:
+        jobs: list[Job[T]] = []
+        try:
+            for args in calls:
+                jobs.append(self.submit(fn, *args))
+        except BaseException as error:
+            self._abandon(jobs, error)
+            raise
+        return jobs
+
     def _results(self, jobs: list[Job[T]], deadline: float | None) -> Iterator[T]:
         jobs.reverse()
         try:
@@ -116,14 +130,19 @@ class Executor(concurrent.futures.Executor):
                 value = jobs[-1].result(None if deadline is None else deadline - time.monotonic())
                 del jobs[-1]
                 yield value
-        finally:
-            # This may run in a finaliser, where the host cannot be waited for.
-            if left := [job for job in jobs if not job.done()]:
-                self._client.soon(partial(self._client.cancel, left, running=False))
+        except BaseException as error:
+            self._abandon(jobs, error)
+            raise
 
-    def _id_of(self, item: object) -> object:
+    def _abandon(self, jobs: list[Job[T]], why: BaseException) -> None:
+        """Cancel the rest of a `map`. Ctrl-C ends its running jobs too, for nobody has their futures."""
+        if left := [job for job in jobs if not job.done()]:
+            # This may run in a finaliser, where the host cannot be waited for.
+            self._client.soon(partial(self._client.cancel, left, isinstance(why, KeyboardInterrupt)))
+
+    def _id_of(self, item: Any) -> Any:
         if isinstance(item, Job) and item.client is not self._client:
-            raise Refused("after: that job belongs to another cube")
+            raise Refused("that job belongs to another cube")
         return item.id if isinstance(item, Job) else item
 
     def _check_open(self) -> None:

@@ -28,12 +28,17 @@ class Job(Future[T]):
     @property
     def id(self) -> int:
         """The number by which the command line and the run directory know the job."""
-        return self.number or self.client.await_id(self)
+        if not self.number:
+            self.client.catch_up()
+        return self.number
 
     def rank_results(self, timeout: float | None = None) -> list[T]:
         """Like `result`, but return every rank's value."""
         self.result(timeout)
         return list(self._values)
+
+    def succeeded(self) -> bool:
+        return self.done() and not self.cancelled() and self.exception() is None
 
     def running(self) -> bool:
         return self.has_started and not self.done()
@@ -64,7 +69,7 @@ class Job(Future[T]):
     def __repr__(self) -> str:
         state = "running" if self.running() else "cancelled" if self.cancelled() else "queued"
         if self.done() and not self.cancelled():
-            state = "failed" if self.exception() else "done"
+            state = "done" if self.succeeded() else "failed"
         return f"<hcrt.Job {self.number or '?'} {state}>"
 
 

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from hcrt.client.connection import Connection
 from hcrt.errors import CubeLost, Refused
-from hcrt.ranks.keeper import READY, STOP_SIGNALS, WRONG_LAUNCHER, Keeper, Owner
-from hcrt.ranks.launchers import allocation_size, foreign_rank, launcher_environment
+from hcrt.ranks.keeper import READY, STOP_SIGNALS, STOPPED, WRONG_LAUNCHER, Keeper, Owner
+from hcrt.ranks.launchers import allocation_size, foreign_rank, is_alone, launcher_environment
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
 from hcrt.store.rundir import RunDirectory
@@ -29,6 +29,7 @@ from hcrt.wire.requests import Settings, Stop
 # Every node is three processes, so far more nodes than cores is a typing error that would swamp the machine.
 MOST_NODES_PER_CORE = 64
 _STOP_PATIENCE = 60.0
+_LAUNCHER_PATIENCE = 10.0  # After the host's end. It would wait for ever for a machine that does not answer.
 _HYDRA_STACK = re.compile("callback returned error status|error waiting for (event|completion)")
 
 
@@ -40,16 +41,15 @@ class _Pipes:
         self.verdicts, self._their_verdicts = os.pipe()
         inode = os.fstat(self.settings).st_ino
         self.owner = Owner(os.getpid(), self._their_settings, self._their_verdicts, inode)
-        self._unread = b""
 
     def offer(self, settings: Settings | None) -> None:
         os.write(self.settings, msgspec.json.encode(settings) + b"\n")
 
     def verdict(self, pidfd: int) -> str | None:
         """Wait for the host's next word, or for the end of this process."""
-        while b"\n" not in self._unread and self.verdicts in _readable([self.verdicts, pidfd], None):
-            self._unread += os.read(self.verdicts, 65536)
-        line, _, self._unread = self._unread.partition(b"\n")
+        line = b""
+        while not line.endswith(b"\n") and self.verdicts in _readable([self.verdicts, pidfd], None):
+            line += os.read(self.verdicts, 1)  # The next stays in the pipe, where `Launch.wait` sees it.
         return msgspec.json.decode(line, type=str) if line else None
 
     def close(self) -> None:
@@ -64,7 +64,7 @@ def join_launch() -> int | None:
     """Take this process's part in a user's `mpirun`. Only rank 0 returns, with the number of nodes."""
     global _joined
     env = os.environ
-    if "HCRT_JOB" in env:  # The launcher's variables are those of a job, which may run a cube of its own.
+    if is_alone():
         return None
     if "PMI_FD" not in env:
         if (rank := foreign_rank()) is not None:
@@ -143,7 +143,7 @@ class Launch:
             self._end(0)
             raise
         if verdict != READY:
-            self._end(5)
+            self._end(_LAUNCHER_PATIENCE)
             system.check_mpi_library()
             raise Refused(verdict) if verdict else CubeLost(f"the launch did not start{self._last_words()}")
 
@@ -152,17 +152,17 @@ class Launch:
         return Connection(self.rundir)
 
     def wait(self, timeout: float | None) -> bool:
-        """Return whether the launch has ended."""
-        return bool(_readable([self._pidfd], timeout))
+        """Return whether the host has ended."""
+        return bool(_readable([self._pidfd, self._pipes.verdicts], timeout))
 
     def close(self) -> None:
         """Stop the launch and wait for it. Raises CubeLost if the host has had to give up."""
         with contextlib.suppress(CubeLost), contextlib.closing(self.connection):
             self.connection.ask(Stop("its client has finished"))
-        failure = self._pipes.verdict(self._pidfd) if self.wait(_STOP_PATIENCE) else None
-        self._end(0)
-        if failure:
-            raise CubeLost(failure)
+        verdict = self._pipes.verdict(self._pidfd) if self.wait(_STOP_PATIENCE) else None
+        self._end(_LAUNCHER_PATIENCE if verdict else 0)
+        if verdict and verdict != STOPPED:
+            raise CubeLost(verdict)
 
     def _start(self, settings: Settings) -> int:
         assert settings.size
@@ -181,7 +181,7 @@ class Launch:
 
     def _end(self, patience: float) -> None:
         if self._process:
-            if not self.wait(patience):
+            if not _readable([self._pidfd], patience):
                 self._process.kill()  # Its proxies then end the ranks.
             self._process.wait()
             self._pipes.close()

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from hcrt.client.captures import refuse_captured_rank
+from hcrt.client.endings import command_result
 from hcrt.client.job import Job, Shared
 from hcrt.errors import Refused
 from hcrt.wire import calls
@@ -21,6 +22,16 @@ from hcrt.wire.pickles import PLAIN, Pickler
 
 _MOST_REMEMBERED = 256
 _LONGEST_CONSTANT = 1 << 16
+
+
+class _Log:
+    """Stands for a command's log, which the host hands on as that job's result."""
+
+    def __init__(self, job: int) -> None:
+        self._job = job
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return calls.result_of, (self._job,)
 
 
 class CallPickler(Pickler):
@@ -33,12 +44,14 @@ class CallPickler(Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Future):
-            if item.done() and not item.cancelled() and not item.exception():
+            if item.done() and not item.cancelled() and item.exception() is None:
                 return calls.identity, (item.result(),)
             if not (isinstance(item, Job) and item.client is self._owner):
-                raise Refused("an argument is an unfinished future of another executor: pass its result()")
+                raise Refused("an argument is another executor's future, with no result: pass its result()")
             self.jobs.append(item)
-            return calls.result_of, (item.id,)
+            return (
+                (command_result, (item.argv, _Log(item.id))) if item.argv else (calls.result_of, (item.id,))
+            )
         if isinstance(item, Shared):
             if item.client is not self._owner:
                 raise Refused("an argument was shared with another cube: share it with this one")

@@ -130,8 +130,10 @@ class Fabric:
             if self._node in ends and (len(ends) == 1 or neighbour in ends):
                 self._wiring.injected[neighbour] = corrupt
 
-    def heal(self) -> None:
-        self._wiring.injected.clear()
+    def heal(self) -> bool:
+        """Undo the injected faults, and return whether there were any."""
+        injected, self._wiring.injected = self._wiring.injected, {}
+        return bool(injected)
 
     @property
     def is_whole(self) -> bool:

@@ -123,7 +123,8 @@ class Host:
 
     def node_up(self, node: int) -> None:
         self.scheduler.node_up(time.time(), node)
-        self._spread(NodeNews(node, True, False))
+        self._spread(news := NodeNews(node, True, False))
+        self.order(node, news)  # It marks the end of its stale orders.
 
     def _spread(self, news: NodeNews) -> None:
         for node in self.roster.ranks.keys() - {news.node}:

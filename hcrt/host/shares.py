@@ -1,9 +1,11 @@
 """Large payloads that nodes hold for their workers. Each goes to one node, and from there over the fabric."""
 
 import itertools
+import resource
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hcrt.errors import Refused
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import Drop, Hold
 
@@ -16,6 +18,16 @@ class Shares:
         self._host = host
         self._ids = itertools.count(1)
         self._held: dict[int, tuple[Blob, tuple[int, ...]]] = {}
+
+    def publish(self, blob: Blob) -> int:
+        """Give every node a client's object."""
+        # A node needs up to three descriptors for each share, and dies if it runs out of them.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        if len(self._held) >= most:
+            raise Refused(
+                f"a cube holds at most {most} shared objects: share one list of them, or raise `ulimit -Hn`"
+            )
+        return self.spread(blob, self._host.roster.network.nodes)
 
     def spread(self, blob: Blob, nodes: Sequence[int]) -> int:
         share, members = next(self._ids), tuple(nodes)

@@ -19,7 +19,7 @@ class Stragglers:
         self.note = ""
         self._run = run
         self._job = job
-        self._returned: set[int] = set()
+        self.returned: set[int] = set()
         self._joined: set[int] = set()
         self._deserters: list[int] = []  # They exited with code 0, but never finalised MPI.
         self._timer: Timer | None = None
@@ -28,13 +28,13 @@ class Stragglers:
         if isinstance(tidings, Joined):
             self._joined.add(rank)
         elif isinstance(tidings, Gone | Returned):
-            self._returned.add(rank)
+            self.returned.add(rank)
         if isinstance(tidings, Gone) and not tidings.finalised:
             self._deserters.append(rank)
         self._review_soon()
 
     def have_returned(self, ranks: Iterable[int]) -> None:
-        self._returned.update(ranks)
+        self.returned.update(ranks)
         self._review_soon()
 
     def close(self) -> None:
@@ -42,20 +42,20 @@ class Stragglers:
             self._timer.cancel()
 
     def _review_soon(self) -> None:
-        if self._timer is None and (self._returned or self._run.crew.fenced or self.note):
+        if self._timer is None and (self.returned or self._run.crew.fenced or self.note):
             self._timer = self._run.host.loop.after(_PATIENCE, self._review)
 
     def _review(self) -> None:
         self._timer = None
         run = self._run
         waiting = set(run.crew.present.values())
-        if self._deserters and (self._joined & waiting) - self._returned:
+        if self._deserters and (self._joined & waiting) - self.returned:
             rank = self._deserters[0]
             missed = "MPI_Finalize" if rank in self._joined else "MPI_Init"
             run.blame(self._job, f"rank {rank} exited without calling {missed}, and its peers wait for it")
             return
         # On one machine the only PMI barrier is that of MPI_Finalize.
-        returned = self._returned | run.crew.fenced.keys()
+        returned = self.returned | run.crew.fenced.keys()
         others = waiting - returned
         note = f"{_ranks(returned, 'has', 'have')} returned, and {_ranks(others, 'has', 'have')} not"
         note = note if returned and others else ""

@@ -18,7 +18,17 @@ import msgspec
 from hcrt.node.programs import Programs
 from hcrt.wire import system
 from hcrt.wire.channel import Channel
-from hcrt.wire.spawning import FENCE, SERVER_FD, Descriptors, Exited, Preload, Preloaded, Signal, Spawn
+from hcrt.wire.spawning import (
+    FENCE,
+    SERVER_FD,
+    Descriptors,
+    Exited,
+    Preload,
+    Preloaded,
+    Signal,
+    Spawn,
+    Unfence,
+)
 from hcrt.worker import sources
 
 
@@ -27,13 +37,14 @@ class _Memory(msgspec.Struct):
 
     preload: Preload | None = None
     workers: dict[int, tuple[int, str]] = {}  # The crew and the MPI world of each pid.
+    fenced: bool = False
 
 
 class Server:
     def __init__(self, memory: _Memory) -> None:
         self._memory = memory
         self._workers = memory.workers
-        self._channel = Channel(socket.socket(fileno=SERVER_FD), Preload | Spawn | Signal)
+        self._channel = Channel(socket.socket(fileno=SERVER_FD), Preload | Spawn | Signal | Unfence)
         self._programs = Programs()
         self._warm = False
         self._preload_error = ""
@@ -52,9 +63,7 @@ class Server:
             while True:
                 ready = select.select([SERVER_FD, self._signals], [], [])[0]
                 if self._signals in ready:
-                    if FENCE in os.read(self._signals, 4096):
-                        self._kill_workers()
-                    self._reap()
+                    self._take_signals()
                 if SERVER_FD in ready and (work := self._take_requests()):
                     return work
         except (EOFError, ConnectionError):
@@ -63,6 +72,13 @@ class Server:
                 os.waitpid(pid, 0)
                 self._clear_up_after(pid)
             os._exit(0)
+
+    def _take_signals(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if FENCE in os.read(self._signals, 4096):
+                self._memory.fenced = True
+                self._kill_workers()
+        self._reap()
 
     def _take_requests(self) -> Callable[[], None] | None:
         if sources.changed():
@@ -78,6 +94,11 @@ class Server:
                 case Signal(crew, number):
                     for pid in (pid for pid, (its_crew, _) in self._workers.items() if its_crew == crew):
                         self._signal(pid, number)
+                case Unfence():
+                    self._take_signals()  # The signal that this answers may not have been looked at yet.
+                    self._memory.fenced = False
+                case Spawn() if self._memory.fenced:
+                    self._channel.send(Exited(request.hire.crew, -signal.SIGKILL))
                 case Spawn():
                     self._warm_up()
                     program = self._programs.choose(request, forkable=not self._preload_error)

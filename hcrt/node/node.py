@@ -34,7 +34,7 @@ from hcrt.wire.loop import Callback, Loop
 from hcrt.wire.mail import ForNode, Parcels, Taken
 from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST, Roster
-from hcrt.wire.spawning import Exited
+from hcrt.wire.spawning import Exited, Unfence
 
 BEAT_PERIOD = 1.0
 _BACKLOG_LIMIT = 1 << 20
@@ -85,6 +85,8 @@ class Node:
                 self.shares.hold(order, blobs)
             case Drop():
                 self.shares.drop(order.share)
+            case NodeNews(self.address):
+                self.forks.send(Unfence())
             case NodeNews(node, up=True):
                 self.fabric.node_up(node)
             case NodeNews(node, for_good=for_good):

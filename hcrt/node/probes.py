@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from hcrt.errors import Refused, Unreachable
 from hcrt.fabric.fabric import Coverage, Receipt
+from hcrt.fabric.outside import TICK_SECONDS
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Inject, Probe, Probed
 
@@ -52,5 +53,6 @@ def inject(node: "Node", order: Inject) -> None:
         else:
             node.loop.after(_HEALING_LOOK, lambda: answer_when_whole(looks - 1))
 
-    node.fabric.heal()
-    answer_when_whole(_MOST_HEALING_LOOKS)
+    # Until the next heartbeats have crossed its links, a neighbour may yet come to suspect this node.
+    delay = TICK_SECONDS + _HEALING_LOOK if node.fabric.heal() else 0
+    node.loop.after(delay, lambda: answer_when_whole(_MOST_HEALING_LOOKS))

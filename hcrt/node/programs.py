@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hcrt.wire import system
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import Failed
-from hcrt.wire.environment import LOOPBACK_NETWORK, NO_OPEN_MPI, chooses_network
+from hcrt.wire.environment import NO_OPEN_MPI, with_network
 from hcrt.wire.spawning import SERVER_FD, WORKER_FDS, Descriptors, Spawn
 
 # Variables that Python, the loader, numpy or MPI's own libraries have read before the server forks.
@@ -77,10 +77,8 @@ class Program(NamedTuple):
             return env
         size = len(hire.machines)
         neighbours = [rank for rank in range(size) if hire.machines[rank] == hire.machines[hire.rank]]
-        if len(neighbours) == size and not chooses_network(env):
-            # Another program's MPICH may lack the faster module, but can be kept off the network too.
-            ours = self.is_ours and system.has_loopback_network()
-            env |= LOOPBACK_NETWORK if ours else {"UCX_TLS": "self,sm"}
+        # Another program's MPICH may lack the faster module, but can be kept off the network too.
+        env = with_network(env, len(neighbours) == size, self.is_ours and system.has_loopback_network())
         if size > 1:
             env |= NO_OPEN_MPI
         return env | {

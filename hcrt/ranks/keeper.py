@@ -15,7 +15,7 @@ from hcrt.wire.system import die_with_parent
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 JOINED, ENDED_WELL = b"j", b"e"  # What a child writes to its keeper: after MPI_Init, and as its last act.
-READY = "ready"  # The host's first verdict, if all is well.
+READY, STOPPED = "ready", "stopped"  # The host's first and last verdicts, if all is well.
 WRONG_LAUNCHER = (
     "the launcher has started separate processes rather than one MPI launch, so it is not MPICH's: "
     f"use {os.path.join(os.path.dirname(sys.executable), 'mpiexec')} or `srun --mpi=pmi2`, "
@@ -61,10 +61,10 @@ class Keeper:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Hydra's notice that a rank has failed.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         status = os.waitpid(self.child, 0)[1]
-        if os.WIFSIGNALED(status):
+        if os.WIFSIGNALED(status) and os.WTERMSIG(status) != signal.SIGKILL:
             who = f"{'the host' if self._is_host else 'a node'} (pid {self.child} on {os.uname().nodename})"
             with contextlib.suppress(OSError):
-                os.write(2, f"hcrt: {who} died: {signal.strsignal(os.WTERMSIG(status))}\n".encode())
+                os.write(2, f"hcrt: {who} crashed: {signal.strsignal(os.WTERMSIG(status))}\n".encode())
         os.set_blocking(self._news, False)
         news = b""
         with contextlib.suppress(BlockingIOError):

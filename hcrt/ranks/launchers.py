@@ -24,13 +24,24 @@ def local_place() -> Place:
     return Place(0, 1)
 
 
+def is_alone() -> bool:
+    """Whether any launcher's variables are only inherited: from a job, or from the shell of `srun --pty`."""
+    if "HCRT_JOB" in os.environ:
+        return True
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    with open(
+        "/proc/self/stat", "rb"
+    ) as stat:  # The ranks of a launch that was typed there have no terminal.
+        return stat.read().rpartition(b")")[2].split()[4] != b"0"
+
+
 def foreign_rank() -> int | None:
     """Return this process's rank if it is one of several that a launcher has started without PMI-1."""
     env = os.environ
     if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         return int(env["OMPI_COMM_WORLD_RANK"])
-    # What is typed into the shell of `srun --pty` runs once, however many tasks the step has.
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return int(env["SLURM_PROCID"])
     return None
 

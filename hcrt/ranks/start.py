@@ -16,12 +16,12 @@ import msgspec
 from hcrt.errors import Refused
 from hcrt.fabric.environment import mpi_environment
 from hcrt.node.forks import ForkServer
-from hcrt.ranks.keeper import ENDED_WELL, JOINED, READY, STOP_SIGNALS, WRONG_LAUNCHER, Owner
+from hcrt.ranks.keeper import ENDED_WELL, JOINED, READY, STOP_SIGNALS, STOPPED, WRONG_LAUNCHER, Owner
 from hcrt.ranks.launchers import local_place
 from hcrt.ranks.tidy import launch_memory_removed
 from hcrt.topology.network import parse_network
 from hcrt.wire import system
-from hcrt.wire.environment import LOOPBACK_NETWORK, chooses_network
+from hcrt.wire.environment import with_network
 from hcrt.wire.loop import Callback, Loop
 from hcrt.wire.requests import Settings
 from hcrt.wire.roster import HOST, Member, Roster
@@ -108,6 +108,7 @@ class _Rank:
             node.run()
         else:
             self._be_host(links, roster, settings)
+            self._tell_owner(STOPPED)
 
     def _be_host(self, links: "Links", roster: Roster, settings: Settings) -> None:
         from hcrt.host.host import Host, cannot_go_on, dismiss_nodes
@@ -173,8 +174,7 @@ def _initialise_mpi() -> Any:
     if "PMI_RANK" not in os.environ:
         raise Refused(WRONG_LAUNCHER)
     env, neighbours = os.environ, local_place().size
-    if neighbours == int(env["PMI_SIZE"]) and not chooses_network(env):
-        env.update(LOOPBACK_NETWORK if system.has_loopback_network() else {"UCX_TLS": "self,sm"})
+    env.update(with_network(env, neighbours == int(env["PMI_SIZE"]), system.has_loopback_network()))
     for name, value in mpi_environment(neighbours).items():
         env.setdefault(name, value)
     from mpi4py import MPI

@@ -4,6 +4,7 @@ The mark is ``o`` for stdout, ``e`` for stderr and ``h`` for a remark of hcrt's 
 had no newline. So each stream of each rank can be put together again byte for byte.
 """
 
+import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,11 +38,25 @@ def parse(data: bytes) -> Iterator[Line]:
         yield Line(int(rank), _STREAMS[mark.lower()], text if mark.islower() else text[:-1])
 
 
-def last_lines(log: Path, count: int) -> list[Line]:
-    """Return the last lines that are not blank. A job that printed nothing has no log."""
+def tail(log: Path) -> list[Line]:
+    """Return the lines near a log's end that are not blank. A job that printed nothing has no log."""
     if not log.exists():
         return []
     with log.open("rb") as file:
         if file.seek(max(log.stat().st_size - _TAIL, 0)):
             file.readline()
-        return [line for line in parse(file.read()) if line.text.strip()][-count:]
+        return [line for line in parse(file.read()) if line.text.strip()]
+
+
+def last_printed(log: Path) -> bytes:
+    """Return the last line of rank 0's stdout that is not blank, however much came after it."""
+    if not log.exists() or not log.stat().st_size:
+        return b""
+    with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        text, end = b"", data.rfind(b"\n") + 1
+        while end and b"\n" not in text.rstrip():
+            start = data.rfind(b"\n", 0, end - 1) + 1
+            if data[start : start + 3] in (b"0o ", b"0O "):
+                text = next(parse(data[start:end])).text + text
+            end = start
+    return (text.strip().splitlines() or [b""])[-1].strip()

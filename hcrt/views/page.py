@@ -17,10 +17,9 @@ import msgspec
 from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Command, Function
 from hcrt.store.journal import JournalReader
-from hcrt.store.logs import last_lines
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.history import History
-from hcrt.views.words import FAILED_STATES, STATES, printable, shorten, shown
+from hcrt.views.words import FAILED_STATES, STATES, last_words, printable, printed, shorten
 
 _SCRIPTS = ("common.js", "timeline.js", "summary.js", "table.js")
 _LOGS = 1000  # Jobs whose last output the page holds.
@@ -60,7 +59,7 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
         "duration": history.now,
         "capacity": history.capacity,
         "nodes": [network.name(node) for node in network.nodes] if network else [],
-        "jobs": [_job(history, job) for job in ledger.jobs.values()],
+        "jobs": [_job(rundir, history, job) for job in ledger.jobs.values()],
         "output": _output(rundir, list(ledger.jobs.values())),
         "places": history.places,
         "stints": history.stints,
@@ -74,7 +73,7 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
     }
 
 
-def _job(history: History, job: Job) -> tuple[object, ...]:
+def _job(rundir: RunDirectory, history: History, job: Job) -> tuple[object, ...]:
     """A job's row, in the order in which common.js names its cells."""
     wait = history.first_waits.get(job.id)
     return (
@@ -87,7 +86,7 @@ def _job(history: History, job: Job) -> tuple[object, ...]:
         _text(history.ledger.reason(job)),
         _text(_work(job)),
         _text(" ".join(f"{key}={value}" for key, value in (job.parameters or {}).items())),
-        "" if job.result is None else _text(msgspec.json.encode(job.result).decode()),
+        _text(printed(rundir, job) if job.result is None else msgspec.json.encode(job.result).decode()),
     )
 
 
@@ -103,11 +102,5 @@ def _text(text: str) -> str:
 
 def _output(rundir: RunDirectory, jobs: list[Job]) -> dict[int, str]:
     """The last lines that jobs printed. In a large run, those that failed come first."""
-    output = {}
-    for job in sorted((job for job in jobs if job.attempts), key=lambda job: job.state not in FAILED_STATES)[
-        :_LOGS
-    ]:
-        lines = last_lines(rundir.log(job.id), _LAST_LINES)
-        if texts := [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]:
-            output[job.id] = "\n".join(shorten(text, 300) for text in texts[-_LAST_LINES:])
-    return output
+    started = sorted((job for job in jobs if job.attempts), key=lambda job: job.state not in FAILED_STATES)
+    return {job.id: "\n".join(last_words(rundir, job, _LAST_LINES)) for job in started[:_LOGS]}

@@ -97,14 +97,16 @@ def _lists(scene: Scene, width: int, room: int) -> list[Text]:
     )
     room -= len(faults)
     titled = room > 2 * _LEAST_LIST
-    wanted = [len(running), len(scene.queue), len(scene.events)]
+    # Once the run has stopped its jobs all wait for one thing, and how the others ended matters more.
+    queued = len(scene.queue) if scene.live else len({reason for _, reason in scene.queue})
+    wanted = [len(running), queued, len(scene.events)]
     shares = _share(room - titled, wanted, (3, 2, 1))
     spare = max(room - titled - sum(shares), 0)
     ended = [job for job in dict.fromkeys(reversed(scene.ended)) if job.ended is not None][:spare]
     rows = [(job, job.note) for job in running[: shares[0]]] + scene.queue[: shares[1]]
     rows += [(job, job.note) for job in ended]
     events = list(scene.events)[len(scene.events) - shares[2] :]
-    ago = "ago" if scene.live else "before the end"
+    ago = "ago" if scene.live else "earlier"
     return [
         *faults,
         *(_table(scene, rows, width)[not titled :] if rows else []),

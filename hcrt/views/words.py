@@ -6,6 +6,7 @@ from typing import get_args
 
 from hcrt.schedule.ledger import Job, Ledger, counted
 from hcrt.schedule.records import (
+    Command,
     Ended,
     EndState,
     Faulted,
@@ -19,7 +20,8 @@ from hcrt.schedule.records import (
     Stayed,
     Stopped,
 )
-from hcrt.store.logs import Line
+from hcrt.store.logs import Line, last_printed, tail
+from hcrt.store.rundir import RunDirectory
 
 END_STATES: tuple[str, ...] = get_args(EndState)
 FAILED_STATES = ("failed", "timeout")
@@ -27,6 +29,10 @@ STATES = ("running", "moving", "queued", *END_STATES)
 
 # Control codes, line separators, the marks that reorder text, and bytes that were not UTF-8.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# A crashed Python prints its stack with the user's frames first, and ends it with lines like these.
+_CRASH_NOISE = re.compile(
+    rb'Extension modules: |  File "(<frozen runpy>|.*/hcrt/(worker|node)/\w+\.py)", line \d+ in '
+)
 
 
 def printable(text: str | bytes, keep: str = "") -> str:
@@ -85,6 +91,18 @@ def shown(line: Line, *, with_rank: bool) -> list[str]:
     return [prefix + printable(part, keep="\t") for part in line.text.splitlines()]
 
 
+def last_words(rundir: RunDirectory, job: Job, count: int) -> list[str]:
+    lines = [line for line in tail(rundir.log(job.id)) if not _CRASH_NOISE.match(line.text)][-count:]
+    texts = [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]
+    return [shorten(text, 200) for text in texts[-count:]]
+
+
+def printed(rundir: RunDirectory, job: Job) -> str:
+    """What stands for a command's result: the last line that it printed."""
+    ran = isinstance(job.task, Command) and job.attempts
+    return last_printed(rundir.log(job.id)).decode(errors="backslashreplace") if ran else ""
+
+
 def faulty_links(ledger: Ledger) -> str:
     assert ledger.network
     name = ledger.network.name
@@ -125,4 +143,4 @@ def _deed(job: Job, record: Record) -> str:
             return f"is queued again: {note}"
         case Ended(state="done"):
             return f"done in {elapsed(job, record.time)}"
-    return f"{job.state}: {note}"
+    return f"{'timed out' if job.state == 'timeout' else job.state}: {note}"

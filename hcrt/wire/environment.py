@@ -51,6 +51,11 @@ def with_job_defaults(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def chooses_network(env: Mapping[str, str]) -> bool:
-    """Whether the user has told MPI which network to use, which hcrt then leaves alone."""
-    return any(name in env for name in (*LOOPBACK_NETWORK, "UCX_TLS", "MPIR_CVAR_NOLOCAL"))
+def with_network(env: Mapping[str, str], one_machine: bool, has_loopback_network: bool) -> dict[str, str]:
+    """Add the network that suits an MPI world, unless the user has chosen one."""
+    if any(name in env for name in (*LOOPBACK_NETWORK, "UCX_TLS", "MPIR_CVAR_NOLOCAL")):
+        return dict(env)
+    if not one_machine:
+        # UCX would give up an idle connection some 10 s into an outage, and MPICH then segfaults.
+        return {"UCX_TCP_KEEPIDLE": "inf", **env}
+    return {**(LOOPBACK_NETWORK if has_loopback_network else {"UCX_TLS": "self,sm"}), **env}

@@ -76,7 +76,7 @@ def _answers_to(name: str) -> bool:
 
 
 def has_loopback_network() -> bool:
-    """Whether this is the embedded MPICH's kind of build, which has `LOOPBACK_NETWORK` beside UCX."""
+    """Whether this is the embedded MPICH's kind of build, which has libfabric beside UCX."""
     return "ch4:ucx ofi" in mpi_library()
 
 

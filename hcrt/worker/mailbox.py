@@ -180,10 +180,10 @@ class Mailbox:
     def _await(self, condition: Callable[[], bool], peer: Party | None) -> str:
         """Wait until the condition holds, or else return the host's reason why it never will."""
         while not condition():
-            serial, since = self._new_question(), time.monotonic()
+            serial, seconds = self._new_question(), 0.0
             while not self._hear(time.monotonic() + _STALL_REPORT_PERIOD):
                 writers = sorted({job for job, _ in self.letters.had})
-                seconds = time.monotonic() - since
+                seconds += _STALL_REPORT_PERIOD  # Not by the clock, which runs on in a suspended launch.
                 self._node.send(Stalled(self._node.hire.crew, serial, self._me, seconds, peer, writers))
             if self._answer and not condition():
                 return self._answer.error

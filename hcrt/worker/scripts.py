@@ -10,7 +10,7 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from mpi4py.run import set_abort_status
 
 from hcrt.wire.control import Failed, Returned
-from hcrt.worker import generators, link
+from hcrt.worker import generators, link, sources
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.progress import Progress, await_snapshot
 
@@ -61,6 +61,7 @@ def _execute(arguments: list[str]) -> None:
         case [path, *_]:
             file = os.path.join(os.getcwd(), path)
             loader = SourceFileLoader("__main__", file)
+            sources.remember(file)
             try:
                 content = loader.get_data(file)
             except OSError as error:

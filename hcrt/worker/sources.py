@@ -18,15 +18,20 @@ def watch() -> None:
 
     def get_watched_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
         if not loader.path.startswith((*_INSTALLED, _OWN)):
-            _stamps.setdefault(loader.path, _stamp(loader.path))
+            remember(loader.path)
             _discard_outdated_bytecode(loader.path)
         return get_code(loader, fullname)
 
     SourceFileLoader.get_code = get_watched_code  # type: ignore[method-assign,assignment]
 
 
-def changed() -> bool:
-    return any(_stamp(path) != stamp for path, stamp in _stamps.items())
+def remember(path: str) -> None:
+    _stamps.setdefault(path, _stamp(path))
+
+
+def changed() -> str | None:
+    """Return a file that has been edited since it was read, if there is one."""
+    return next((path for path, stamp in _stamps.items() if _stamp(path) != stamp), None)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:

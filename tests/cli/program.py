@@ -94,13 +94,7 @@ class Desk:
         until((self.path / name).exists)
 
     def move(self, *words):
-        """Migrate a job, as soon as the host has heard that it loops."""
-
-        def attempt():
-            with self.begin("migrate", *words) as process:
-                return process.communicate(timeout=PATIENCE)[0]
-
-        return until(attempt)
+        return self.hcrt("migrate", *words).stdout
 
 
 def finish(process, code):

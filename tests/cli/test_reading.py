@@ -6,12 +6,14 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
 
 from hcrt.cli.main import cli
+from hcrt.cli.progress import Progress
 from hcrt.schedule.records import (
     FORMAT,
     Command,
@@ -31,6 +33,7 @@ from hcrt.store.rundir import RunDirectory
 from tests.cli.program import Desk, finish
 
 HOSTILE = "=1+1 <script>'\"$(x) ../\x1b[2J\x9b\u202e\r\n"
+CRASH = b'  File "/lib/hcrt/worker/main.py", line 14 in work\n' * 9 + b"Extension modules: numpy\n"
 BEGINNING = [Created(1.0, FORMAT), Launched(1.0, "hypercube", "auto", "fcfs", [Site(0, "m"), Site(1, "m")])]
 
 
@@ -67,7 +70,8 @@ def rundir():
     )
     rundir.log(1).parent.mkdir()
     rundir.log(1).write_bytes(frame(0, "o", b"caf\xe9 \x1b[2J\n") + frame(1, "e", b"10%\r100%"))
-    rundir.log(2).write_bytes(frame(0, "e", b"last \x1b[31mwords\n"))
+    printed = frame(0, "o", b"early\n=pe") + frame(1, "o", b"noise\n" * 20000) + frame(0, "o", b"ak\xff\n \n")
+    rundir.log(2).write_bytes(printed + frame(0, "e", b"last \x1b[31mwords\n" + CRASH))
     return rundir
 
 
@@ -112,7 +116,15 @@ def test_a_long_list_is_cut_down_to_what_matters():
 
 @pytest.mark.parametrize(
     ("words", "code"),
-    [("jobs", 0), ("jobs --json", 0), ("export", 0), ("logs 1", 0), ("wait", 1), ("logs \x1b[2J", 2)],
+    [
+        ("jobs", 0),
+        ("jobs --json", 0),
+        ("export", 0),
+        ("logs 1", 0),
+        ("wait", 1),
+        ("top", 0),
+        ("logs \x1b[2J", 2),
+    ],
 )
 def test_users_text_never_drives_the_terminal(rundir, words, code):
     output = hcrt(*words.split(), code=code).output_bytes.decode()
@@ -132,6 +144,7 @@ def test_export_has_parameters_and_results_and_no_formulas(rundir):
     assert (good["sweep.ranks"], good["x"], good["seconds"], good["nodes"]) == ("2", "-1.5", "1.5", "0 1")
     assert (good["result.sum"], good["result.note"]) == ("4", "'-2+3")
     assert (bad["name"][:5], bad["x"], bad["exit_code"]) == ("'=1+1", "'@SUM(A1)", "3")
+    assert (good["output"], bad["output"]) == ("", "'=peak\\xff")
     hcrt("export", "-o", "out.json", "--state", "done")
     with open("out.json") as file:
         (record,) = json.load(file)
@@ -142,10 +155,24 @@ def test_wait_on_a_run_that_is_not_live_answers_from_the_journal(rundir):
     hcrt("wait", "good")
     summary = hcrt("wait", code=1).stdout
     assert "last \\x1b[31mwords" in summary
+    assert "main.py" not in summary
     assert "hcrt logs 2 --dir hcrt-runs/a" in summary
     queued("left off", "x")
     assert "hcrt resume --dir 'left off'" in hcrt("wait", "--dir", "left off", code=3).stdout
     assert "stopped before job 1" in hcrt("logs", "-f", "x", "--dir", "left off", code=3).stderr
+
+
+def test_the_time_left_allows_for_the_larger_jobs_that_remain(monkeypatch):
+    jobs = [Submitted(1.0, n, Command(("true",)), Options(ranks)) for n, ranks in enumerate((1, 2, 2), 1)]
+    rundir = RunDirectory.create("run", [*BEGINNING, *jobs, Started(2.0, 1, (0,))])
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    progress = Progress(rundir)
+    progress.update()
+    with closing(Journal(rundir)) as journal:
+        journal.append([Ended(12.0, 1, "done")])
+    monkeypatch.setattr(time, "monotonic", lambda: 10.0)
+    progress.update()
+    assert progress.status() == "1/3 ended, 6.0 jobs/min, 40.0s left"
 
 
 def test_the_newest_run_is_taken_unless_several_are_live():

@@ -118,15 +118,21 @@ def test_a_cube_under_mpirun_stops_with_its_queue_kept_and_starts_again(tmp_path
         desk.hcrt("stop", "--dir", "d")
 
 
-def test_a_standing_cube_that_dies_comes_back(tmp_path):
+def test_a_standing_cube_that_dies_comes_back_and_its_clients_carry_on(tmp_path):
     desk = Desk(tmp_path)
     with desk.begin("start", "-n", "1", "--foreground") as process:
         process.stdout.readline()
-        job = submit(desk, *STEPS)
-        signal_all(family(process), signal.SIGKILL)
-        desk.write("go", "")
-        until(lambda: set(desk.states().values()) == {"done"})
-        desk.hcrt("wait", job)
+        script = "echo attempt $HCRT_ATTEMPT; until [ -e go ]; do sleep 0.02; done"
+        with desk.begin("submit", "--wait", "sh", "-c", script) as submitter:
+            first = submitter.stdout.readline()
+            with desk.begin("wait") as waiter, desk.begin("logs", "-f", "1") as follower:
+                assert follower.stdout.readline() == first
+                signal_all(family(process), signal.SIGKILL)
+                assert submit(desk, "true") == "2"
+                desk.write("go", "")
+                assert finish(waiter, 0).stdout == "2 done\n"
+                assert "attempt 2" in finish(follower, 0).stdout
+            assert "attempt 2" in finish(submitter, 0).stdout
         process.terminate()
         assert "starting it again" in finish(process, 0).stdout
 

@@ -51,11 +51,11 @@ def run(desk, machines):
         yield process
 
 
-def check_finished_from_checkpoints(desk):
+def check_finished_from_checkpoints(desk, jobs):
     assert desk.read("marks") == "first\n"
     rows = desk.json("export", "--dir", "run")
     assert {row["state"] for row in rows} == {"done"}
-    assert all(row["result"] > 0 for row in rows[1:])
+    assert sum(row["result"] > 0 for row in rows[1:]) == jobs
 
 
 def check_nothing_is_left(*machines):
@@ -69,7 +69,7 @@ def test_after_the_loss_of_a_machine_the_run_is_resumed_on_the_other(desk, machi
     check_nothing_is_left(machines["alpha"])
     desk.write("go", "")
     desk.hcrt("resume", "--dir", "run", "-n", "2", env=machines.environment)
-    check_finished_from_checkpoints(desk)
+    check_finished_from_checkpoints(desk, jobs=3)
 
 
 def test_the_death_of_a_node_on_another_machine_costs_a_relaunch_at_most(desk, machines, run):
@@ -111,6 +111,15 @@ def test_a_node_that_is_cut_off_holds_its_worker_before_the_job_runs_elsewhere(d
     finish(run, 0)
     assert set(desk.states("--dir", "run").values()) == {"done"}
     check_nothing_is_left(*machines)
+
+
+@pytest.mark.slow
+def test_a_run_ends_on_the_machines_that_still_answer(desk, machines, run):
+    machines.cut("beta")
+    desk.write("go", "")
+    finish(run, 0)
+    check_finished_from_checkpoints(desk, jobs=1)
+    check_nothing_is_left(machines["alpha"])
 
 
 @pytest.mark.slow

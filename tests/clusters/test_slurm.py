@@ -192,3 +192,19 @@ def test_a_cube_inside_a_step_keeps_to_the_steps_cores(slurm_of_two, desk):
     step = "srun", "--nodes=1", "--ntasks=1", "--cpus-per-task=2", BIN / "python", "-c", code
     output = slurm_of_two.run("salloc", "-Q", "--nodes=2", "--ntasks-per-node=2", *step, cwd=desk.path)
     assert output == "['alpha', 'alpha']"
+
+
+@pytest.mark.parametrize(("launcher", "nodes"), [("", 4), ("srun --overlap --mpi=pmi2 --ntasks=4", 3)])
+def test_typed_into_the_shell_of_an_interactive_step(slurm, desk, launcher, nodes):
+    desk.write("go", "")
+    # The step's other tasks have no terminal, and end at once.
+    shell = "sh", "-c", f'[ -t 0 ] || exit 0; {launcher} "$0" "$@"'
+    srun = *slurm.words(desk), "srun", "--pty", "--mpi=pmi2", "--ntasks=4", *shell
+    ours, terminal = os.openpty()
+    try:
+        desk.hcrt("run", "jobs.toml", before=srun, stdin=terminal, stdout=terminal)
+    finally:
+        os.close(ours)
+        os.close(terminal)
+    assert machines_of(desk) == ["alpha"] * nodes
+    assert results(desk) == [None, {"sum": 42}, 0]

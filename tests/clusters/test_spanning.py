@@ -187,7 +187,8 @@ def test_a_job_moves_over_loopback_tcp(loopback, tmp_path):
     assert np.array_equal(values, np.arange(1 << 19) + steps)
 
 
-def test_a_link_that_is_cut_for_a_few_seconds_loses_nothing(two, machines, tmp_path):
+@pytest.mark.parametrize("seconds", [3, pytest.param(12, marks=pytest.mark.slow)])
+def test_a_link_that_is_cut_for_some_seconds_loses_nothing(two, machines, tmp_path, seconds):
     def talk_after(go):
         world().barrier()
         (tmp_path / "waiting").touch()
@@ -202,7 +203,7 @@ def test_a_link_that_is_cut_for_a_few_seconds_loses_nothing(two, machines, tmp_p
     try:
         (tmp_path / "go").touch()
         short = [two.submit(pow, 2, power) for power in range(20)]
-        time.sleep(3)  # The outage itself.
+        time.sleep(seconds)  # The outage itself.
         assert not spanning.done()
     finally:
         machines.mend("beta")

@@ -1,6 +1,6 @@
 """`hcrt.net.send`, `recv` and `broadcast` on a healthy cube."""
 
-import threading
+import time
 
 import numpy as np
 import psutil
@@ -8,7 +8,7 @@ import pytest
 
 import hcrt
 from tests.cubes import by_value, record, running, until
-from tests.net.common import all_to_all, await_file, cast, consume, produce
+from tests.net.common import all_to_all, await_file, cast, check, consume, letter, produce
 
 by_value(__name__)
 
@@ -95,6 +95,36 @@ def test_letters_wait_for_a_job_that_runs_after_their_sender(cube, tmp_path):
     until(lambda: not list(cube.dir.glob("letters/*")))
 
 
+def test_a_stream_follows_both_of_its_jobs_as_they_move(cube, tmp_path):
+    stop = tmp_path / "stop"
+
+    def producer(to):
+        def step(state, number):
+            hcrt.net.send(letter(0, number), 0, to)
+            time.sleep(0.002)
+            return number + 1
+
+        count = hcrt.iterate(step, 0, until=lambda _: stop.exists())
+        hcrt.net.send(None, 0, to)
+        return count
+
+    def consumer():
+        def step(counts, _):
+            time.sleep(0.005)  # Slower than the producer, so that letters are waiting at each move.
+            received = hcrt.net.recv()
+            check(received, counts) if received else counts.update(over=True)
+            return counts
+
+        return hcrt.iterate(step, dict, until=lambda counts: "over" in counts)[0]
+
+    receiver = cube.submit(consumer)
+    sender = cube.submit(producer, receiver.id)
+    for job, to in [(receiver, "111"), (sender, "100"), (receiver, "010"), (sender, "111")]:
+        assert cube.migrate(job, to) == [to]
+    stop.touch()
+    assert receiver.result() == sender.result()
+
+
 def test_scripts_exchange_letters(cube):
     ask = "import hcrt; hcrt.net.send(hcrt.here().job, 1, 'oracle'); print(hcrt.net.recv())"
     answer = "import hcrt; hcrt.here().rank and hcrt.net.send(42, 0, hcrt.net.recv())"
@@ -135,7 +165,7 @@ def test_a_slow_receiver_slows_all_the_stages_before_it(cube, tmp_path):
         for number in range(count):
             assert hcrt.net.recv()[-1] == number
             if number < 30:  # Give the source every chance to run ahead.
-                threading.Event().wait(0.02)
+                time.sleep(0.02)
             lead = max(lead, sent.stat().st_size - number)
         return lead * size
 

@@ -69,7 +69,7 @@ EVENTFUL = [
 ]
 
 
-def until(kind):
+def up_to(kind):
     """The eventful run, up to its first record of a kind."""
     return EVENTFUL[: 1 + next(at for at, record in enumerate(EVENTFUL) if isinstance(record, kind))]
 

@@ -26,7 +26,7 @@
     ["Duration", span(run.duration), rate ? `${number(+(rate * per).toPrecision(3))} jobs/${unit}` : ""],
     ["Utilisation", run.capacity ? `${((100 * busy) / run.capacity).toFixed(1)}%` : "–", "of all nodes' time"],
     ["Mean wait", started.length ? span(meanWait(started)) : "–", "until the first start"],
-    ["Migrations", number(landings.length), `of ${counted(new Set(landings.map((stint) => stint.job)).size, "job")}`],
+    ["Migrations", number(landings.length), `${counted(new Set(landings.map((stint) => stint.job)).size, "job")} moved`],
     ["Faults", number(down + faulty), `${counted(down, "node")}, ${counted(faulty, "link")}`],
   ];
   for (const [term, value, note] of figures) {

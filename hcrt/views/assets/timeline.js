@@ -12,8 +12,8 @@ const drawTimeline = (() => {
   const OUTCOME_COLOURS = { failed: "failed", timeout: "timeout", requeued: "requeued", cancelled: "requeued" };
 
   // One colour for each power of two, or for each few where the run has more than there are colours.
-  const powers = [...new Set(run.places.map((place) => Math.floor(Math.log2(place.size))))].sort((a, b) => a - b);
-  const shade = (size) => Math.floor(powers.indexOf(Math.floor(Math.log2(size))) * Math.min(6 / powers.length, 1));
+  const powers = [...new Set(run.places.map((place) => Math.ceil(Math.log2(place.size))))].sort((a, b) => a - b);
+  const shade = (size) => Math.floor(powers.indexOf(Math.ceil(Math.log2(size))) * Math.min(6 / powers.length, 1));
   for (const place of run.places) place.colour = `size${shade(place.size)}`;
   for (const stint of stints) stint.colour = OUTCOME_COLOURS[stint.outcome] ?? stint.place.colour;
   const layers = new Map(["size0", "size1", "size2", "size3", "size4", "size5", "requeued", "timeout", "failed"].map(
@@ -93,8 +93,8 @@ const drawTimeline = (() => {
     for (const stint of stints) {
       const start = Math.max(x(stint.start), left) + 4, room = Math.min(x(stint.end), left + width) - start - 3;
       if (room < 28 || !stint.job.matches) continue;
-      let text = stint.job.name.slice(0, room / 4);
-      while (pen.measureText(text).width > room) text = `${text.slice(0, -2)}…`;
+      let text = stint.job.name.slice(-room / 2);  // The cases of a sweep differ at the end.
+      while (pen.measureText(text).width > room) text = `…${text.slice(2)}`;
       for (const [first, count] of stint.place.rows) {
         if (count * rowHeight >= 13) pen.fillText(text, start, y(first + count / 2));
       }

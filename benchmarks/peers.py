@@ -1,0 +1,150 @@
+"""hcrt on its default settings, beside each peer at its best. Run `python benchmarks/peers.py [NAME]...`.
+
+`launch/install bench` installs the peers. Each trial is a new launch, and the contenders take turns. A ratio
+above 1 means that hcrt is ahead, and targets are judged against the best peer of this very run.
+"""
+
+import importlib.util
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from suite.harness import TrialFailed, can_isolate, figure, options, run_trial, spread
+from suite.trial import BIN
+
+PATIENCE = 120
+OFI = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI_SOCKETS_IFACE": "lo"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    package: str
+    launcher: Callable[[int], list] = lambda nodes: [sys.executable]
+    env: dict = field(default_factory=dict)
+    listens: bool = False  # On every interface, and runs the code that it is sent.
+
+    def obstacle(self):
+        if self.listens and not importlib.util.find_spec(self.package):
+            return "it is not installed (run launch/install bench)"
+        if self.listens and not can_isolate():
+            return "it listens on all interfaces, and `unshare` and `ip` could not make a network namespace"
+        return None
+
+    def measure(self, row, scale):
+        command = [*self.launcher(row.nodes), "-m", f"suite.with_{self.package}"]
+        # hcrt sets this for its jobs, and it shortens everyone's import of numpy.
+        env = self.env | ({} if self is HCRT else {"OMP_NUM_THREADS": "1"})
+        return run_trial(command, row.trial, [row.nodes, *row.args], scale, env, PATIENCE * max(scale, 1))
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    unit: str
+    trial: str
+    peers: list[Contender]
+    lead: float | None = None  # The ratio to reach.
+    limit: float | None = None  # Or the figure to stay under.
+    nodes: int = 8
+    args: tuple = ()
+
+    def ratio(self, ours, theirs):
+        return ours / theirs if self.unit == "jobs/s" else theirs / ours
+
+    def verdict(self, ours, theirs):
+        if self.limit:
+            return f"target under {self.limit:g}: {'met' if ours < self.limit else 'MISSED'}"
+        if not theirs:
+            return "no peer ran"
+        ratio = min(self.ratio(ours, each) for each in theirs)
+        outcome = "met" if ratio >= self.lead else "MISSED"
+        return f"{ratio:.2f}x the best peer; target {self.lead:g}x: {outcome}"
+
+
+def futures(label, env):
+    def launcher(nodes):
+        return [BIN / "mpiexec", "-n", str(nodes + 1), sys.executable, "-m", "mpi4py.futures"]
+
+    return Contender(f"mpi4py.futures{label}", "mpi4py", launcher, env)
+
+
+def charmrun(processes):
+    return [sys.executable, "-m", "charmrun.start", "++local", f"+p{processes}", sys.executable]
+
+
+HCRT = Contender("hcrt", "hcrt")
+FUTURES = futures("", {})
+SPINNING = futures(", backoff=0", {"MPI4PY_FUTURES_BACKOFF": "0"})
+PICKLE_5 = futures(", use_pkl5", {"MPI4PY_FUTURES_USE_PKL5": "1"})
+EXECUTORLIB = Contender("executorlib", "executorlib", listens=True)
+CHARM = Contender("charm4py", "charm4py", lambda nodes: charmrun(nodes + 1), listens=True)
+# Its processes spin, and a large message crawls once they outnumber the cores. One move needs only two.
+CHARM_PAIR = Contender("charm4py, 2 processes", "charm4py", lambda nodes: charmrun(2), listens=True)
+MPIEXEC = Contender("mpiexec", "mpiexec")
+# The network module that hcrt chooses on one machine starts sooner, so MPI's other users get it too.
+QUICK_FUTURES = futures(", ofi", OFI)
+QUICK_MPIEXEC = Contender("mpiexec, ofi", "mpiexec", env=OFI)
+
+GANGS = [FUTURES, SPINNING, EXECUTORLIB]
+STARTERS = [QUICK_FUTURES, FUTURES, EXECUTORLIB, CHARM]
+
+
+ROWS = {
+    "noop": Row("No-op jobs through submit", "jobs/s", "noop", [*GANGS, CHARM], 3),
+    "allreduce": Row("4-rank jobs, one allreduce each", "jobs/s", "allreduce", GANGS, 3, args=([4],)),
+    "mixed": Row("The same, sizes 1, 2, 4 and 8", "jobs/s", "allreduce", GANGS, 3, args=([1, 2, 4, 8],)),
+    "round-trip": Row("One job at a time, round trip", "ms", "round_trip", [*GANGS, CHARM], 1),
+    "scripts": Row("Fresh 4-rank numpy scripts", "jobs/s", "scripts", [MPIEXEC, QUICK_MPIEXEC], 5),
+    "array": Row("64 MiB array to a job and back", "ms", "array", [FUTURES, PICKLE_5, EXECUTORLIB], 3),
+    "start-8": Row("Start to first result", "s", "start", STARTERS, 1),
+    "start-16": Row("Start to first result", "s", "start", STARTERS, 1, nodes=16),
+    "move": Row("Pause to move 64 MiB one hop", "ms", "move", [CHARM_PAIR], 2),
+    "move-far": Row("The same, three hops", "ms", "move", [], args=(1, 3)),
+    "move-4": Row("Pause to move 4 modules of 64 MiB one hop", "ms", "move", [], args=(4,)),
+    "move-8": Row("Pause to move 8 modules of 64 MiB one hop", "ms", "move", [], nodes=16, args=(8,)),
+    "idle": Row("Idle processor use", "cores", "idle", [FUTURES, EXECUTORLIB], limit=0.02, nodes=16),
+    "long": Row("A long job that computes and exchanges", "s", "long", [MPIEXEC], 0.97, nodes=2),
+}
+
+
+def compare(row, repeats, scale):
+    """Print a row, and return whether every trial that could run gave right answers."""
+    contenders = [HCRT, *row.peers]
+    notes = {each.label: f"not run: {why}" for each in contenders if (why := each.obstacle())}
+    skipped = len(notes)
+    samples = {each.label: [] for each in contenders}
+    for repeat in range(repeats):
+        for each in contenders[:: -1 if repeat % 2 else 1]:
+            try:
+                if each.label not in notes:
+                    samples[each.label].append(each.measure(row, scale))
+            except TrialFailed as error:
+                notes[each.label] = f"FAILED: {error}"
+
+    medians = {label: statistics.median(values) for label, values in samples.items() if label not in notes}
+    ours = medians.get(HCRT.label)
+    for label, values in samples.items():
+        if label in notes:
+            print(f"  {label:28}{notes[label]}")
+            continue
+        ratio = f"{row.ratio(ours, medians[label]):.2f}x" if ours and label != HCRT.label else ""
+        print(f"  {label:28}{figure(medians[label]):>9} {row.unit:7}{ratio:>8}  {spread(values)}".rstrip())
+    if ours and row.peers:
+        print(f"  {row.verdict(ours, [value for label, value in medians.items() if label != HCRT.label])}")
+    return len(notes) == skipped
+
+
+@options(ROWS, repeats=3)
+def main(names, repeats, scale):
+    """Compare hcrt with its peers. Exits with 1 if a trial fails or gives a wrong answer."""
+    right = True
+    for name in names:
+        print(f"\n{name}: {ROWS[name].title}, {ROWS[name].nodes} nodes", flush=True)
+        right &= compare(ROWS[name], repeats, scale)
+    return right
+
+
+if __name__ == "__main__":
+    main()
