@@ -1,6 +1,6 @@
 """hcrt alone, on work that it was not tuned to, and as it grows. Run `python benchmarks/wide.py [NAME]...`.
 
-A measurement is a function of suite/features.py, growth.py or commands.py, and each run of it is a new launch.
+A measurement is a function of suite/features.py, growth.py or commands.py, and each run is a new launch.
 """
 
 import statistics

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "ranks": {"topology", "store", "wire", "fabric", "node", "host"},
     "client": {"topology", "schedule", "store", "wire", "ranks"},
     "views": {"topology", "schedule", "store"},
-    "cli": {"topology", "schedule", "store", "wire", "client", "views"},
+    "cli": {"topology", "schedule", "store", "wire", "ranks", "client", "views"},
 }
 IMPURE = {"mpi4py", "os", "sys", "io", "time", "datetime", "pathlib", "socket", "subprocess", "threading"}
 

@@ -76,7 +76,7 @@ def memory():
 
 
 def crews():
-    """A node with its keeper, fork server and warm crews. Shared pages are divided among their users (PSS)."""
+    """A node with its keeper, fork server and warm crews. Shared pages count in part (PSS)."""
 
     def a_node():
         time.sleep(0.5)  # For the workers of retired crews to end.

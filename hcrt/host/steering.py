@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hcrt.errors import Refused
 from hcrt.host.moves import Migration
 from hcrt.host.sessions import Session
+from hcrt.schedule.ledger import Job
 from hcrt.wire.control import Inject, Probe, Probed
 from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Request
 
@@ -32,7 +33,7 @@ class Steering:
             case Migrate():
                 self._migrate(session, ticket, request, time.monotonic() + _SETTLING)
             case Compact():
-                self._compact(session, ticket)
+                self._compact(session, ticket, list(self._host.ledger.running.values()))
             case Drain(undo=True):
                 self._host.scheduler.undrain(time.time(), network.parse_node(request.node))
                 session.reply(ticket)
@@ -111,8 +112,13 @@ class Steering:
         except Refused as error:
             session.refuse(ticket, str(error))
 
-    def _compact(self, session: Session, ticket: int) -> None:
-        moves = {move.id: move for move in self._host.scheduler.compact(time.time())}
+    def _compact(self, session: Session, ticket: int, running: list[Job]) -> None:
+        scheduler, now = self._host.scheduler, time.time()
+        new = [job for job in running if job.state == "running" and now < (job.started or 0) + _SETTLING]
+        if any(job.id not in scheduler.mover.mobile for job in new):
+            self._host.loop.after(_RETRY, lambda: self._compact(session, ticket, new))
+            return
+        moves = {move.id: move for move in scheduler.compact(now)}
         moved: list[int] = []
 
         def on_end(move: int, why: str) -> None:

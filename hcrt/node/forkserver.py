@@ -122,6 +122,7 @@ class Server:
         system.mpi_library()
         if self._memory.preload and self._memory.preload.modules:
             system.die_with_parent(not self._workers)  # An import that hangs would not see the node go.
+            self._channel.socket.send(b"")  # Raises if it has gone already.
             self._preload_error = _preload(self._memory.preload)
             system.die_with_parent(False)
         gc.freeze()  # Or each worker's collections would copy every page that holds an object.

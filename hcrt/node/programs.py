@@ -20,6 +20,7 @@ _READ_AT_START = re.compile(
     r"PYTHON|LD_|LANG|LC_|TZ$|MALLOC_|GLIBC_|G?OMP_|KMP_|OPENBLAS_|MKL_|NPY_|NUMPY_|MPI4PY_|UCX_"
 )
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
+_WRAPPED = os.path.join(os.path.dirname(__file__), "wrapped")
 _FLAG = re.compile(r"-[bBdOqsuv]+|-[WX].+")
 
 
@@ -81,6 +82,8 @@ class Program(NamedTuple):
         env = with_network(env, len(neighbours) == size, self.is_ours and system.has_loopback_network())
         if size > 1:
             env |= NO_OPEN_MPI
+            if not self.is_ours:
+                env["PYTHONPATH"] = ":".join(filter(None, (_WRAPPED, env.get("PYTHONPATH"))))
         return env | {
             "PMI_FD": str(WORKER_FDS.pmi),
             "PMI_RANK": str(hire.rank),

@@ -4,10 +4,13 @@ Only clients and workers use this. The host and the nodes pass payloads on unope
 """
 
 import io
+import marshal
 import mmap
 import pickle
 import struct
+from collections import ChainMap
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +25,11 @@ _ALIGNMENT = 64
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one object."""
+
+    # Cloudpickle would drop the file's name from code, and so from a job's traceback.
+    dispatch_table = ChainMap(
+        {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table
+    )
 
     def __init__(self, out_of_band_from: int = LARGE // 16) -> None:
         buffers: list[Part] = []

@@ -5,7 +5,7 @@ import os
 import runpy
 import sys
 import types
-from importlib.machinery import BuiltinImporter, SourceFileLoader
+from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
 
 from mpi4py.run import set_abort_status
 
@@ -22,6 +22,8 @@ def run(node: link.Link, arguments: list[str]) -> None:
     snapshot = await_snapshot(node) if os.environ["HCRT_RESUMED"] == "1" else None
     node.begin(node.hire.job)
     node.progress = Progress(node, snapshot, generators.fresh_mark)
+    typed = node.hire.argv  # It lacks the interpreter if that came from the script's first line.
+    sys.orig_argv[:] = typed if len(typed) > len(arguments) else [sys.executable, *arguments]
     failure: BaseException | None = None
     try:
         _execute(arguments)
@@ -47,7 +49,6 @@ def _execute(arguments: list[str]) -> None:
     main = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     sys.modules["__main__"] = main
-    sys.orig_argv[:] = [sys.executable, *arguments]
     match arguments:
         case ["-c", source, *rest]:
             _enter("", ["-c", *rest])
@@ -65,7 +66,8 @@ def _execute(arguments: list[str]) -> None:
             try:
                 content = loader.get_data(file)
             except OSError as error:
-                print(f"{sys.executable}: can't open file {file!r}: {error.strerror}", file=sys.stderr)
+                cause = f"[Errno {error.errno}] {error.strerror}"
+                print(f"{sys.executable}: can't open file {file!r}: {cause}", file=sys.stderr)
                 sys.exit(2)
             _enter(os.path.dirname(os.path.realpath(path)), arguments)
             main.__dict__.update(__file__=file, __cached__=None, __loader__=loader)
@@ -75,11 +77,15 @@ def _execute(arguments: list[str]) -> None:
 def _enter(folder: str, argv: list[str]) -> None:
     sys.argv[:] = argv
     sys.path.insert(0, folder)
-    if not os.path.isdir(folder or "."):
-        return
-    # The script's own queue.py must win over the module of that name that hcrt has imported.
-    names = {name.removesuffix(".py") for name in os.listdir(folder or ".") if name.endswith(".py")}
-    if shadowed := (names & sys.modules.keys()) - _FROM_THE_START - {"__main__", *sys.builtin_module_names}:
-        for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
-            if os.path.dirname(getattr(sys.modules[name], "__file__", None) or "") != (folder or os.getcwd()):
-                del sys.modules[name]
+    if os.path.isdir(folder or "."):
+        _forget_shadowed(folder or os.getcwd())
+
+
+def _forget_shadowed(folder: str) -> None:
+    """The script's own queue.py must win over the module of that name that hcrt has imported."""
+    names = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys()
+    for name in names - _FROM_THE_START - {"__main__", *sys.builtin_module_names}:
+        own = PathFinder.find_spec(name, [folder])
+        if own and own.origin and own.origin != getattr(sys.modules[name], "__file__", None):
+            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                del sys.modules[loaded]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hcrt
+from hcrt.store.rundir import RunDirectory
 from tests.clusters.machines import Machines, can_make_machines
 from tests.cubes import by_value, record, until, world
 
@@ -121,7 +122,11 @@ def test_a_c_program_spans_machines(cube, everywhere, build):
 
 
 def test_a_program_of_another_mpich_spans_machines(two, build):
-    assert two.options(ranks=5).run([build("mpicc.mpich")]).result().stdout == "5 ranks, sum 15\n"
+    """Its end is not awaited: over TCP, Debian's MPICH 4.0.2 can hang in MPI_Finalize under any launcher."""
+    job = two.options(ranks=5).run([build("mpicc.mpich")])
+    log = RunDirectory(two.dir).log(job.id)
+    assert until(lambda: log.exists() and log.read_text()).endswith("5 ranks, sum 15\n")
+    job.kill()
 
 
 def test_a_failure_on_one_machine_ends_the_ranks_on_the_other(cube, everywhere):

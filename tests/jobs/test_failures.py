@@ -113,7 +113,8 @@ def test_a_stuck_job_is_ended_with_its_children(cube, tmp_path, kind, stuck, end
         job = start(two, kind, STUCK.format(stuck))
         until(lambda: len(os.listdir(tmp_path)) == 2)
         assert job.kill()
-        pytest.raises(CancelledError, job.result)
+        with pytest.raises(CancelledError):
+            job.result()
     else:
         limit = 0.25
         while len(os.listdir(tmp_path)) < 2:  # On a busy machine the limit may pass before the job is stuck.
@@ -170,7 +171,9 @@ def test_a_timeout_is_retried_and_a_kill_is_not(cube):
 def test_a_warm_worker_that_dies_between_jobs_costs_no_job(cube):
     one = cube.options(on="000")
     for _ in range(5):
-        os.kill(one.submit(os.getpid).result(), signal.SIGKILL)
+        job = one.submit(os.getpid)
+        os.kill(job.result(), signal.SIGKILL)
+        assert record(cube, job)["attempts"] == 1
 
 
 @pytest.mark.parametrize("code", [0, "a message"])

@@ -103,7 +103,8 @@ def figures(page):
 def spot(page, share, row):
     """The point of an 8-node timeline that is this share of the way across, in this row."""
     left = page.evaluate(
-        "byId('timeline').getContext('2d').getImageData(0, 13, 99, 1).data.findIndex((v, at) => at % 4 == 3 && v == 255) >> 2"
+        "byId('timeline').getContext('2d').getImageData(0, 13, 99, 1)"
+        ".data.findIndex((v, at) => at % 4 == 3 && v == 255) >> 2"
     )
     return {
         "x": left + share * (page.locator("#timeline").bounding_box()["width"] - left),
