@@ -96,8 +96,9 @@ class Steering:
             and job.ended is None
             and (job.state != "running" or job.id not in host.scheduler.mover.mobile)
         )
+        again = partial(self._migrate, session, ticket, request, give_up)
         if unsettled and time.monotonic() < give_up:
-            host.loop.after(_RETRY, lambda: self._migrate(session, ticket, request, give_up))
+            host.loop.after(_RETRY, again)
             return
 
         def answer(why: str) -> None:
@@ -110,7 +111,14 @@ class Steering:
         try:
             Migration(host, host.scheduler.migrate(time.time(), request.job, request.to), answer)
         except Refused as error:
-            session.refuse(ticket, str(error))
+            if self._is_clearing_up() and time.monotonic() < give_up:
+                host.loop.after(_RETRY, again)
+            else:
+                session.refuse(ticket, str(error))
+
+    def _is_clearing_up(self) -> bool:
+        """Whether some nodes that are shown as free are still held, while an ended job's workers go."""
+        return any(not run.grant.jobs for run in self._host.runs.values())
 
     def _compact(self, session: Session, ticket: int, running: list[Job]) -> None:
         scheduler, now = self._host.scheduler, time.time()

@@ -59,7 +59,6 @@ def test_a_split_ring_becomes_a_true_one_when_its_pieces_are_joined(stage):
     job = embed(stage, 4, "ring")
     for other in pinned:
         other.kill()
-    until(lambda: sum(node["state"] == "free" for node in stage.cube.nodes()) == 4)
     stage.cube.migrate(job, "*1*")
     assert_still_embedded(stage, job, parse_network("hypercube", 8))
 
@@ -87,7 +86,7 @@ def test_a_hex_cell_moves_down_a_tree_cube(launch):
 
 def test_a_torus_cube_runs_a_mixed_batch_with_a_migration_and_a_dead_node(launch):
     stage, network = launch("torus-cube:3x3x2")
-    cube, mover, victim = stage.cube, stage.loop("0000*"), stage.loop("0001*")
+    cube, mover, victim = stage.cube, stage.loop("0000*"), stage.loop(2)
 
     def batch():
         sums = {
@@ -96,7 +95,8 @@ def test_a_torus_cube_runs_a_mixed_batch_with_a_migration_and_a_dead_node(launch
         return sums, stage.run(["sh", "-c", "echo $HCRT_SIZE"], ranks=2)
 
     batches = [batch()]
-    os.kill(next(node["pid"] for node in cube.nodes() if node["address"] == "00010"), signal.SIGKILL)
+    dead = stage.record(victim)["nodes"][0]
+    os.kill(next(node["pid"] for node in cube.nodes() if node["address"] == dead), signal.SIGKILL)
     until(lambda: stage.record(victim)["attempts"] == 2)
     for sums, command in [*batches, batch()]:
         assert {ranks: job.result(PATIENCE) for ranks, job in sums.items()} == {1: 1, 2: 3, 3: 6, 6: 21}
@@ -107,5 +107,5 @@ def test_a_torus_cube_runs_a_mixed_batch_with_a_migration_and_a_dead_node(launch
     until(lambda: sum(node["state"] == "busy" for node in cube.nodes()) == 4)
     assert cube.migrate(mover, to + "*") == stage.end(mover) == [to + "0", to + "1"]
     assert_moved_along_links(stage, mover, network)
-    assert not any("00010" in path for path in stage.paths(mover, 5))
-    assert "00010" not in victim.rank_results(PATIENCE)
+    assert not any(dead in path for path in stage.paths(mover, 5))
+    assert dead not in victim.rank_results(PATIENCE)

@@ -77,7 +77,7 @@ def visit(browser):
     page, errors, requests = browser.new_page(color_scheme="light"), [], []
     page.set_default_timeout(60_000)
     page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda message: errors.append(message.text))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.on("request", lambda request: requests.append(request.url))
 
     def visit(rundir):
