@@ -196,6 +196,7 @@ class Crews:
                 context.env,
                 settings | env | {"HCRT_RANK": str(rank)},
                 sorted(cpus) if cores > 1 else [],
+                roster.homes.get(receiver),
                 crew.key is not None,
                 (roster.network.spec, roster.network.size),
             )

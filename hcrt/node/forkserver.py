@@ -29,7 +29,7 @@ from hcrt.wire.spawning import (
     Spawn,
     Unfence,
 )
-from hcrt.worker import sources
+from hcrt.worker import exits, sources
 
 
 class _Memory(msgspec.Struct):
@@ -55,6 +55,7 @@ class Server:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         system.adopt_orphans()
         sources.watch()
+        exits.shorten()
 
     def serve(self) -> Callable[[], None]:
         """Return only in a new worker, with what it is to do."""

@@ -41,9 +41,10 @@ from hcrt.wire.spawning import Descriptors, Signal, Spawn
 if TYPE_CHECKING:
     from hcrt.node.node import Node
 
-# A busy worker is looked at this long after it got its work, and then less and less often. The first look
-# takes back the part of a batch that has not started.
+# A busy worker is looked at this long after it got its work, and less often the longer its job has run.
 _FIRST_LOOK, _LONGEST_LOOK = 0.02, 0.5
+# The part of a batch that has not started is taken back behind a long job, or when the batch is old.
+_LONG_JOB, _OLD_BATCH = 0.01, 0.2
 _SIGNAL_GRACE, _EXIT_GRACE = 0.3, 3.0
 
 
@@ -60,7 +61,7 @@ class Module:
         channel, their_channel = socket.socketpair()
         pmi, their_pmi = socket.socketpair()
         self.channel = LoopChannel(node.loop, channel, Tidings, self._hear, lambda: None)
-        self._pmi = PmiService(node.loop, pmi, hire, self._hear)
+        self._pmi = PmiService(node.loop, pmi, hire, node.hardware, self._hear)
         self._safe_points = SafePoints(self)
         self._stdout = OutputPipe(hire.rank, "o", page, self._send_output)
         self._stderr = OutputPipe(hire.rank, "e", page, self._send_output)
@@ -68,6 +69,7 @@ class Module:
         self._spool, their_spool = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._tickets, self._ticket_office = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._tickets_out = False
+        self._batch_since = 0.0
         self._seen_running = 0
         self._failure: Failed | None = None
         self._dismissed = False
@@ -140,7 +142,7 @@ class Module:
             return
         if batch.count > 1 and self.hire.rank == 0:
             os.write(self._ticket_office, bytes(batch.count - 1))
-            self._tickets_out = True
+            self._tickets_out, self._batch_since = True, time.monotonic()
         self.channel.send(batch, shares)
         self._look_again(_FIRST_LOOK)
 
@@ -189,20 +191,25 @@ class Module:
         self.node.outbox.close(self.channel, running)
 
     def _look_again(self, seconds: float) -> None:
-        self._look_timer = self.node.loop.after(seconds, lambda: self._look(seconds))
+        self._look_timer = self.node.loop.after(seconds, self._look)
 
-    def _look(self, waited: float) -> None:
-        self._look_now()
-        self._look_again(min(2 * waited, _LONGEST_LOOK) if self.page[slots.JOB] else _FIRST_LOOK)
+    def _look(self) -> None:
+        job, now = self.page[slots.JOB], time.monotonic()
+        elapsed = self._elapsed()
+        if elapsed > _LONG_JOB or (job and now - self._batch_since > _OLD_BATCH):
+            self._look_now()
+        self._look_again(min(max(elapsed, _FIRST_LOOK), _LONGEST_LOOK))
+
+    def _elapsed(self) -> float:
+        since = self.page[slots.SINCE]
+        return since and (time.monotonic_ns() - since) / 1e9
 
     def _look_now(self) -> None:
-        report = Report(self.crew)
-        job, since = self.page[slots.JOB], self.page[slots.SINCE]
-        if job:
-            report.unstarted = self._take_back_tickets()
-        if since and job != self._seen_running:
+        report = Report(self.crew, unstarted=self._take_back_tickets())
+        job, elapsed = self.page[slots.JOB], self._elapsed()
+        if elapsed and job != self._seen_running:
             self._seen_running = report.running = job
-            report.elapsed = (time.monotonic_ns() - since) / 1e9
+            report.elapsed = elapsed
         self._report(report)
         self._safe_points.report_pace()
 

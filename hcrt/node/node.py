@@ -43,9 +43,10 @@ _decode_header = msgspec.msgpack.Decoder(Hold | Restore | Probe | Parcels | Take
 
 
 class Node:
-    def __init__(self, loop: Loop, links: Links, roster: Roster, forks: ForkServer) -> None:
+    def __init__(self, loop: Loop, links: Links, roster: Roster, forks: ForkServer, hardware: str) -> None:
         self.loop = loop
         self.forks = forks
+        self.hardware = hardware  # The path of hwloc's description of this machine, if there is one.
         self.network = roster.network
         self.address = roster.nodes[roster.rank]
         self.modules: dict[int, Module] = {}

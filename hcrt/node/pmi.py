@@ -8,6 +8,12 @@ from collections.abc import Callable, Sequence
 from hcrt.wire.control import Failed, Fence, Hire, Joined, ModuleMessage
 from hcrt.wire.loop import Loop
 
+HARDWARE_KEY = "PMI_hwloc_xmlfile"
+
+
+def fields(line: bytes) -> dict[str, str]:
+    return dict(word.partition("=")[::2] for word in line.decode("latin-1").split())
+
 
 def process_mapping(machines: Sequence[int]) -> str:
     """Say which ranks share a machine, as blocks of (first machine, machines, ranks on each).
@@ -27,7 +33,12 @@ def process_mapping(machines: Sequence[int]) -> str:
 
 class PmiService:
     def __init__(
-        self, loop: Loop, sock: socket.socket, hire: Hire, tell: Callable[[ModuleMessage], None]
+        self,
+        loop: Loop,
+        sock: socket.socket,
+        hire: Hire,
+        hardware: str,
+        tell: Callable[[ModuleMessage], None],
     ) -> None:
         self.finalised = False
         self._loop = loop
@@ -36,6 +47,8 @@ class PmiService:
         self._tell = tell
         self._unread = b""
         self._values = {"PMI_process_mapping": process_mapping(hire.machines)}
+        if hardware:
+            self._values[HARDWARE_KEY] = hardware
         self._unshared: dict[str, str] = {}
         sock.setblocking(False)
         loop.watch(sock.fileno(), self._read)
@@ -61,8 +74,7 @@ class PmiService:
             self._loop.unwatch(self._socket.fileno())
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            words = (word.partition("=") for word in line.decode("latin-1").split())
-            self._serve({key: value for key, _, value in words})
+            self._serve(fields(line))
         return bool(data)
 
     def _serve(self, request: dict[str, str]) -> None:

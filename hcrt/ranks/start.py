@@ -18,7 +18,7 @@ from hcrt.fabric.environment import mpi_environment
 from hcrt.node.forks import ForkServer
 from hcrt.ranks.keeper import ENDED_WELL, JOINED, READY, STOP_SIGNALS, STOPPED, WRONG_LAUNCHER, Owner
 from hcrt.ranks.launchers import local_place
-from hcrt.ranks.tidy import launch_memory_removed
+from hcrt.ranks.tidy import hardware_file_kept, launch_memory_removed
 from hcrt.topology.network import parse_network
 from hcrt.wire import system
 from hcrt.wire.environment import with_network
@@ -75,7 +75,7 @@ class _Rank:
                 self._forks.close()
 
     def _take_part(self) -> None:
-        with launch_memory_removed():
+        with launch_memory_removed(), hardware_file_kept() as hardware:
             comm = _initialise_mpi()
         os.write(self._keeper, JOINED)
         # Each step below is collective, so that a refusal anywhere ends every rank together.
@@ -101,7 +101,7 @@ class _Rank:
             from hcrt.node.lease import Lease
             from hcrt.node.node import Node
 
-            node = Node(self._loop, links, roster, self._forks)
+            node = Node(self._loop, links, roster, self._forks, hardware)
             if not roster.nearby(HOST):
                 Lease(node, links)
             gc.freeze()

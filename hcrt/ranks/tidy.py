@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Iterator
 
+from hcrt.node.pmi import HARDWARE_KEY, fields
 from hcrt.wire import system
 
 
@@ -15,7 +16,7 @@ def launch_memory_removed() -> Iterator[None]:
     if "MPI_LOCALRANKID" not in os.environ:  # Only Hydra names the world before MPI_Init has greeted it.
         yield
     else:
-        with _swept_after_death(_ask_world()):
+        with _swept_after_death(_ask_hydra("get_my_kvsname")["kvsname"]):
             yield
     with open("/proc/self/maps") as maps:
         for path in {line.split()[-1] for line in maps}:
@@ -24,10 +25,28 @@ def launch_memory_removed() -> Iterator[None]:
                     os.unlink(path)
 
 
-def _ask_world() -> str:
+@contextlib.contextmanager
+def hardware_file_kept() -> Iterator[str]:
+    """Around MPI_Init: take over Hydra's description of this machine, and yield a path to it, if any.
+
+    It spares each job's MPI_Init a survey of every core and device. A killed Hydra would leave it in /tmp.
+    """
+    path = None
+    if "MPI_LOCALRANKID" in os.environ:
+        world = _ask_hydra("get_my_kvsname")["kvsname"]
+        path = _ask_hydra(f"get kvsname={world} key={HARDWARE_KEY}").get("value")
+    if not (path and os.path.isfile(path)):
+        yield ""
+        return
+    yield f"/proc/{os.getpid()}/fd/{os.open(path, os.O_RDONLY)}"
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _ask_hydra(command: str) -> dict[str, str]:
     pmi = int(os.environ["PMI_FD"])
-    os.write(pmi, b"cmd=get_my_kvsname\n")
-    return os.read(pmi, 1024).decode().partition(" kvsname=")[2].split()[0]
+    os.write(pmi, f"cmd={command}\n".encode())
+    return fields(os.read(pmi, 4096))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from hcrt.schedule.backfill import Head, Reservation
-from hcrt.schedule.commands import Command, Grant, Placement, Run
+from hcrt.schedule.commands import Command, Grant, Placement, Run, Shape
 from hcrt.schedule.ledger import Job
 from hcrt.schedule.mover import Mover
 from hcrt.schedule.nodeset import NodeSet
@@ -127,11 +127,28 @@ class Dispatcher:
                 return True
             if not space.may_split(shape) or not (placement := space.place(shape, free, gpus, True)):
                 return False
-        if kind.reuses_crews and space.warm and not shape.on and not space.is_bound(shape):
-            placement = space.warmer(placement, free)
+        if (
+            kind.reuses_crews
+            and placement.nodes not in space.warm
+            and not (shape.on or space.is_bound(shape))
+        ):
+            warm = next(space.warm_rivals(placement, free), None)
+            if not warm and size > 1 and self._is_worth_waiting(shape, placement, free):
+                return False
+            placement = warm or placement
         batch = self._queue.take(kind, 1) if alone else self._batch(kind)
         self._grant(now, next(self._ids), kind, batch, placement)
         return True
+
+    def _is_worth_waiting(self, shape: Shape, cold: Placement, free: NodeSet) -> bool:
+        """Batches of short jobs end before a new crew could start. Do they hold a better place than this?"""
+        space, soon = self._space, free
+        for grant in space.grants.values():
+            if grant.kind[0] and grant.jobs and self._jobs[grant.jobs[0]].state == "queued":
+                soon |= grant.placement.held & space.unpromised
+        if len(cold.pieces) > shape.size.bit_count() and (whole := space.place(shape, soon, (), False)):
+            return bool(whole.held & ~free)
+        return any(warm.held & cold.held for warm in space.warm_rivals(cold, soon))
 
     def _batch(self, kind: Kind) -> list[int]:
         """Take a fair share of a kind's jobs: nodes that are busy now will soon want theirs."""

@@ -185,6 +185,7 @@ class Scheduler:
         grant = self._granted.get(job)
         if grant is not None and grant.id == grant_id and self._jobs[job].state == "queued":
             self.record(Started(at, job, grant.placement.nodes))
+            self._changed = True  # A job may have been waiting for this one to be short.
 
     def finished(
         self,

@@ -1,7 +1,7 @@
 """The nodes and GPUs of a launch: which are in use, and where a job of some shape would go."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
 from math import inf
@@ -127,10 +127,8 @@ class Space:
             return free.bit_count() >= shape.size
         return self.best(shape, free, gpus or tuple(map(len, self._gpus))) is not None
 
-    def warmer(self, cold: Placement, free: NodeSet) -> Placement:
-        """Return a placement that has a warm crew and is no more split than this one, or else this one."""
-        if cold.nodes in self.warm:
-            return cold
+    def warm_rivals(self, cold: Placement, free: NodeSet) -> Iterator[Placement]:
+        """Yield the placements that have a warm crew, and are no more split than this one."""
         size, one_machine = len(cold.nodes), self.machine_around(cold.held) != self.present
         for nodes in islice(self.warm, WARM_CREWS_SEARCHED):
             if len(nodes) == size and free >> nodes[0] & 1:
@@ -138,8 +136,7 @@ class Space:
                 if warm.held & ~free or len(warm.pieces) > len(cold.pieces):
                     continue
                 if not one_machine or self.machine_around(warm.held) != self.present:
-                    return warm
-        return cold
+                    yield warm
 
     def placement(self, pieces: Sequence[Subcube], shape: Shape) -> Placement:
         """Give ranks their nodes piece by piece, largest first, as embeddings expect.

@@ -38,6 +38,7 @@ class Hire(ModuleMessage):
     base_env: dict[str, str] | None  # None: the node's own.
     env: dict[str, str]
     cpus: list[int]
+    home: int | None  # Where nodes outnumber CPUs, the one on which to run short jobs.
     reusable: bool
     network: tuple[str, int]  # Its specification and size.
 

@@ -15,7 +15,12 @@ OPEN_MPI_GUARD = f"Component: {NO_OPEN_MPI['OMPI_MCA_timer']}"
 
 # On one machine MPICH talks through shared memory, but still starts its network module. This one starts
 # in half the time of the default, and listens on loopback only.
-LOOPBACK_NETWORK = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI_SOCKETS_IFACE": "lo"}
+LOOPBACK_NETWORK = {
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "sockets",
+    "FI_SOCKETS_IFACE": "lo",
+    "FI_PROVIDER_PATH": os.devnull,  # That provider is built in, so no others need be looked for and loaded.
+}
 
 _OF_LAUNCHERS = re.compile(
     r"PMIX?_|HYDI_|MPI_LOCAL|OMPI_COMM_WORLD_|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"

@@ -11,7 +11,7 @@ import struct
 from collections import ChainMap
 from collections.abc import Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 
@@ -27,7 +27,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one object."""
 
     # Cloudpickle would drop the file's name from code, and so from a job's traceback.
-    dispatch_table = ChainMap(
+    dispatch_table: ClassVar[Any] = ChainMap(
         {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table
     )
 

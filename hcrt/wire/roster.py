@@ -32,6 +32,14 @@ class Roster:
         order = [other for ranks in sorted(by_machine.values(), key=len, reverse=True) for other in ranks]
         self.ranks = dict(zip(network.nodes, order, strict=True))
         self.nodes = dict(zip(order, network.nodes, strict=True))
+        # Ranks that wait for each other spin. On one CPU they take turns, which is twice as fast as spinning
+        # on one while a peer waits for another. So where CPUs are short, each serves a run of nodes.
+        self.homes = {
+            other: cpus[place * len(cpus) // len(ranks)]
+            for ranks in by_machine.values()
+            for place, other in enumerate(ranks)
+            if 1 < len(cpus := members[other].cpus) < len(ranks)
+        }
 
     def member(self, node: int) -> Member:
         return self.members[self.ranks[node]]

@@ -25,6 +25,13 @@ def adopt_orphans() -> None:
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def go_to_cpu(cpu: int) -> None:
+    """Move this thread to a CPU, and leave it as free to move on as it was."""
+    if _libc.sched_getcpu() != cpu and cpu in (allowed := os.sched_getaffinity(0)):
+        os.sched_setaffinity(0, [cpu])
+        os.sched_setaffinity(0, allowed)
+
+
 def children() -> list[int]:
     with open(f"/proc/self/task/{os.getpid()}/children") as file:
         return [int(pid) for pid in file.read().split()]

@@ -1,68 +1,47 @@
 """Finds what a job has left unfinished inside MPI.
 
-A pending receive, or a message that nobody has matched, holds one of MPICH's request objects. Free ones are
-handed out last in, first out. So a few new requests get the very handles that they got when MPI was clean,
-unless one is still held. Communicators' handles likewise count up with the number that exist.
+A pending receive, or a message that nobody has matched, holds one of MPICH's request objects. MPICH counts
+those in its pool, but has no call that tells. So the count is found by experiment, among the library's own
+variables, and is trusted only once it has proved to show both kinds of leftover.
 """
 
+import ctypes
+import functools
 import gc
-from collections.abc import Iterable
-from importlib.machinery import ExtensionFileLoader
-from types import ModuleType
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from hcrt.wire import system
-from hcrt.worker import link
+import numpy as np
 
-_GLANCE, _DEPTH = 16, 512
-# Leaked communicators cannot reach the next job, but MPICH has only 2,048.
+# Leaked communicators cannot reach the next job, but MPICH has only 2,048. Their handles count up.
 _MOST_COMMUNICATORS = 128
 _HANDLE_INDEX = (1 << 26) - 1
-
-current: "Census | None" = None
+_SEARCHED_AT_ONCE, _MOST_SEARCHED = 1 << 16, 1 << 21  # Integers.
+_SAMPLE, _TAG = 3, 32767
+_WRITABLE_PART = re.compile(r"^(\w+)-(\w+) rw.*/libmpi(?:ch)?\.so.*\n(?:\2-(\w+) rw\S+ \S+ \S+ 0 *$)?", re.M)
 
 
 class Census:
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
-        self._new_request = mpi.COMM_SELF.Recv_init
+        self._probe = mpi.COMM_WORLD.Iprobe
         self._nothing = [None, 0, mpi.BYTE]
-        self._order: dict[int, int] = {}
-        self._baseline = self._sample(_DEPTH)
-        self._order = {handle: place for place, handle in enumerate(self._baseline)}
-        self._glance = self._baseline[:_GLANCE]
-
-    def works(self) -> bool:
-        """Prove on this library that both kinds of leftover are seen, and that nothing else is."""
-        alone = self._mpi.COMM_SELF
-        receive = alone.Irecv(self._nothing, 0)
-        sees_receives = not self.is_clean()
-        alone.Send(self._nothing, 0)
-        receive.Wait()
-        send = alone.Isend(self._nothing, 0)
-        send.Test()
-        sees_messages = not self.is_clean()
-        alone.Recv(self._nothing, 0)
-        send.Wait()
-        return sees_receives and sees_messages and self.is_clean()
+        self._take_in_messages()  # They would upset the experiments.
+        self._pool = next(filter(self._shows_leftovers, self._candidates()), None)
 
     def is_clean(self) -> bool:
         """Call this once no peer can be sending."""
-        if self._take_in_messages():
-            return False
-        return any(
-            self._agrees(self._sample(len(handles)), handles) for handles in (self._glance, self._baseline)
-        )
+        return not (self._take_in_messages() or self._pool is None or _held(self._pool))
 
     def has_traffic(self) -> bool:
-        """Like the opposite of `is_clean`, but persistent requests that are not in use do not count."""
+        """Like the opposite of `is_clean`, but persistent requests, which are made again, do not count."""
         if self._take_in_messages():
             return True
-        held = set(self._baseline).difference(self._sample(2 * _DEPTH))
-        if held:
-            kind = self._mpi.Prequest
-            held -= {item.handle for item in gc.get_referents(*gc.get_objects()) if type(item) is kind}
-        return bool(held)
+        if self._pool is None or not _held(self._pool):
+            return False
+        items, kind = gc.get_referents(*gc.get_objects()), self._mpi.Prequest
+        return _held(self._pool) > len({item.handle for item in items if type(item) is kind and item})
 
     def is_crowded(self) -> bool:
         spare = self._mpi.COMM_SELF.Dup()
@@ -71,44 +50,48 @@ class Census:
         return index > _MOST_COMMUNICATORS
 
     def _take_in_messages(self) -> bool:
-        probe = self._mpi.COMM_WORLD.Iprobe
-        return bool(probe() or probe())
+        return bool(self._probe() or self._probe())
 
-    @staticmethod
-    def _agrees(sample: list[int], baseline: list[int]) -> bool:
-        # If the last one has moved, the job has used more than were sampled, and may hold one further down.
-        return sample == baseline or (sample[-1] == baseline[-1] and set(sample) == set(baseline))
+    def _candidates(self) -> Iterator[memoryview]:
+        """Yield the pairs of integers whose second goes down and up with the number of free requests."""
+        variables = _variables_of_mpi()
+        for start in range(1, len(variables), _SEARCHED_AT_ONCE):
+            part = variables[start : start + _SEARCHED_AT_ONCE]
+            requests = [self._mpi.COMM_SELF.Recv_init(self._nothing, 0) for _ in range(_SAMPLE)]
+            lowered = part.copy()
+            for request in requests:
+                request.Free()
+            for at in start + np.flatnonzero(part == lowered + _SAMPLE):
+                yield variables[at - 1 : at + 1].data
 
-    def _sample(self, count: int) -> list[int]:
-        new, nothing = self._new_request, self._nothing
-        requests = [new(nothing, 0) for _ in range(count)]
-        handles = [request.handle for request in requests]
-        to_free: Iterable[Any] = reversed(requests)
-        if self._order and handles != self._baseline[:count]:  # Put them back as they first were.
-            to_free = sorted(requests, key=lambda request: -self._order.get(request.handle, _DEPTH))
-        for request in to_free:
-            request.Free()
-        return handles
-
-
-def take() -> Census | None:
-    """Return the census, which starts now if MPI is in use and it has not started yet."""
-    global current
-    if current is None and (mpi := link.live_mpi()):
-        current = Census(mpi)
-        # Every local rank has attached by now, and a launch that is killed whole could not remove the files.
-        if link.current and len(link.current.hire.machines) > 1:
-            system.unlink_world_memory(link.current.hire.world)
-    return current
+    def _shows_leftovers(self, pool: memoryview) -> bool:
+        alone, letter, before = self._mpi.COMM_SELF, (self._nothing, 0, _TAG), _held(pool)
+        receive = alone.Irecv(*letter)
+        sees_receives = _held(pool) > before
+        alone.Send(*letter)
+        receive.Wait()
+        send = alone.Isend(*letter)
+        send.Test()
+        sees_messages = _held(pool) > before
+        alone.Recv(*letter)
+        send.Wait()
+        return sees_receives and sees_messages and _held(pool) == before
 
 
-def take_on_import() -> None:
-    """Start the census as soon as the job imports MPI. A job that never does pays for neither."""
-    exec_module = ExtensionFileLoader.exec_module
+@functools.cache
+def of(mpi: Any) -> Census:
+    return Census(mpi)
 
-    def exec_and_take(loader: ExtensionFileLoader, module: ModuleType) -> None:
-        exec_module(loader, module)
-        if module.__name__ == "mpi4py.MPI":
-            take()
 
-    ExtensionFileLoader.exec_module = exec_and_take  # type: ignore[method-assign,assignment]
+def _held(pool: memoryview) -> int:
+    """A pool has the number of all its objects, and then that of the free ones."""
+    return pool[0] - pool[1]
+
+
+def _variables_of_mpi() -> "np.ndarray[Any, np.dtype[np.intc]]":
+    """Return the library's writable memory: the end of its file, and the zeroed part that follows."""
+    with open("/proc/self/maps") as maps:
+        found = _WRITABLE_PART.search(maps.read())
+    start, end = (int(found[1], 16), int(found[3] or found[2], 16)) if found else (0, 0)
+    memory = memoryview((ctypes.c_char * (end - start)).from_address(start))
+    return np.frombuffer(memory, np.intc)[:_MOST_SEARCHED]

@@ -18,7 +18,7 @@ import msgspec
 
 from hcrt.schedule.records import Function
 from hcrt.store.results import to_stored
-from hcrt.wire import calls, pickles
+from hcrt.wire import calls, pickles, system
 from hcrt.wire import page as slots
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import Assignment, Batch, Outcome, Report, spool
@@ -29,9 +29,10 @@ from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.flags import FlagBarrier
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.progress import Progress, await_snapshot
+from hcrt.worker.surroundings import Surroundings
 
 _decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
+_JOBS_PER_COUNT = 16  # Of communicators, within a batch: such short jobs cannot leak them by the hundred.
 
 
 class Worker:
@@ -40,7 +41,6 @@ class Worker:
         self._hire = hire = node.hire
         self._pid = os.getpid()
         self._marker = generators.Marker()
-        self._census_works: bool | None = None
         self._barrier: FlagBarrier | None = None
         self._unread = select.poll()
         self._unread.register(WORKER_FDS.unread_stdout, select.POLLIN)
@@ -54,8 +54,7 @@ class Worker:
 
             if hire.reusable:
                 self._barrier = FlagBarrier(MPI.COMM_WORLD)
-        self._clean_environment = dict(_environment)
-        self._attempt: tuple[int, bool] | None = None
+        self._surroundings = Surroundings()
 
     def serve(self) -> None:
         node, retired = self._node, False
@@ -75,7 +74,10 @@ class Worker:
             calls.shares[share] = partial(pickles.loads_shared, blob)
         barrier, leads = self._barrier, self._hire.rank == 0
         fit = not sources.changed()
+        home = self._hire.home if barrier and batch.count > 1 else None
         for index, assignment in enumerate(_decode_assignments(batch.assignments)):
+            if home is not None:
+                system.go_to_cpu(home)
             stop = not fit or (index > 0 and leads and not _take_ticket())
             if barrier.wait(stop) if barrier else stop:
                 break
@@ -83,7 +85,7 @@ class Worker:
                 return False
             if barrier:
                 barrier.wait()
-            fit = self._left_nothing_behind()
+            fit = self._left_nothing_behind(count_communicators=not index % _JOBS_PER_COUNT)
         return fit
 
     def _run(self, assignment: Assignment, cwd: str, shares: dict[int, Blob]) -> bool:
@@ -94,7 +96,7 @@ class Worker:
         outcome = Outcome(assignment.job, began, began, b"")
         doing = "raised"
         try:
-            self._restore_surroundings(assignment, cwd)
+            self._surroundings.restore(assignment, cwd)
             function, args, kwargs = _open(assignment, shares)
             node.progress = Progress(node, snapshot, self._marker.mark)
             value = function(*args, **kwargs)
@@ -112,26 +114,6 @@ class Worker:
         node.page[slots.SINCE] = 0
         self._hand_in(outcome, payload)
         return not outcome.error
-
-    def _restore_surroundings(self, assignment: Assignment, cwd: str) -> None:
-        if _environment != self._clean_environment:
-            for name in _environment.keys() - self._clean_environment.keys():
-                del os.environb[name]
-            os.environb.update(self._clean_environment)
-        if self._attempt != (attempt := (assignment.attempt, assignment.resumes)):
-            self._attempt = attempt
-            self._set(b"HCRT_ATTEMPT", assignment.attempt)
-            self._set(b"HCRT_RESUMED", assignment.resumes)
-        self._set(b"HCRT_JOB", assignment.job)
-        try:
-            os.chdir(cwd)
-        except FileNotFoundError:
-            os.makedirs(cwd, exist_ok=True)
-            os.chdir(cwd)
-
-    def _set(self, name: bytes, number: int) -> None:
-        _environment[name] = self._clean_environment[name] = value = b"%d" % number
-        os.putenv(name, value)
 
     def _wrap(self, value: object, assignment: Assignment, outcome: Outcome) -> bytes | Blob:
         if not isinstance(assignment.call, Function):
@@ -181,21 +163,17 @@ class Worker:
                 pass
         self._node.send(Report(self._hire.crew, data), blobs)
 
-    def _left_nothing_behind(self) -> bool:
+    def _left_nothing_behind(self, count_communicators: bool) -> bool:
         if threading.active_count() > 1 and sum(not thread.daemon for thread in threading.enumerate()) > 1:
             return False
         if _has_children() or self._streams[0].closed or self._streams[1].closed:
             return False
         if "mpi4py.MPI" not in sys.modules:
             return True
-        mpi = census.current
-        if mpi is None or not live_mpi():
+        if not (mpi := live_mpi()):
             return False
-        if not mpi.is_clean() or mpi.is_crowded():
-            return False
-        if self._census_works is None:
-            self._census_works = mpi.works()
-        return self._census_works
+        leftovers = census.of(mpi)
+        return leftovers.is_clean() and not (count_communicators and leftovers.is_crowded())
 
 
 def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[..., Any], Any, Any]:

@@ -26,7 +26,7 @@ from hcrt.wire.control import (
 )
 from hcrt.worker import census, generators, sources
 from hcrt.worker.causes import describe
-from hcrt.worker.link import Link
+from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.mailbox import Letters, Mailbox
 from hcrt.worker.snapshot import Snapshot, estimate_size, freeze, thaw
 
@@ -113,7 +113,6 @@ class Progress:
         self._inside = True
         page, entered = self._node.page, time.monotonic_ns()
         page[slots.PRELUDE] = entered - page[slots.SINCE] - self._looped_ns
-        census.take()
         try:
             yield
         except BaseException:
@@ -164,7 +163,7 @@ class Progress:
 
     def _save(self, order: Save, point: int, state: object) -> None:
         saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
-        if census.current and census.current.has_traffic():
+        if (mpi := live_mpi()) and census.of(mpi).has_traffic():
             saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
         if order.node is not None and (edited := sources.changed()):
             saved.error = f"runs {edited}, which has been edited since and would be run as it is now"
