@@ -76,7 +76,7 @@ def on_pools(open_pool):
         with open_pool(nodes) as pool:
             # So that no worker imports numpy while it is timed.
             results([pool.submit(jobs.echo, data[:1]) for _ in range(4 * nodes)])
-            return 1e3 * median(there_and_back() for _ in range(5))
+            return 1e3 * median(there_and_back() for _ in range(11))
 
     def start(nodes):
         with open_pool(nodes) as pool:

@@ -43,6 +43,7 @@ class Fabric:
         self._node = node
         self._wiring = Wiring(loop, links, network, node, ranks, deliver, on_faults)
         self._station = self._wiring.station
+        self.allocate = self._wiring.allocate
         self.dead: set[int] = set()
 
     def send(

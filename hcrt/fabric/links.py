@@ -175,7 +175,8 @@ class Links:
     def _answer_bell(self) -> None:
         self._bell.recv(1)  # Any further rings keep the socket readable.
 
-    def _ring(self) -> None:
+    def ring(self) -> None:
+        """Wake the ranks that have been sent something. The loop does so before it waits."""
         for pipe in self._to_ring:
             if pipe.bell:
                 try:  # noqa: SIM105  # `suppress` would cost as much as the send.
@@ -188,7 +189,7 @@ class Links:
 
     def _poll(self) -> float | None:
         if self._to_ring:
-            self._ring()
+            self.ring()
         status, handled, empty = self._status, 0, 0
         while empty < _EMPTY_TESTS and handled < _BATCH:
             if message := self._short.Improbe(status=status):
@@ -202,7 +203,7 @@ class Links:
         if self._busy:
             handled += self._advance_all() or (not handled and self._persist())
         if self._to_ring:
-            self._ring()
+            self.ring()
         if handled:
             self._active = time.monotonic()
             return 0

@@ -40,11 +40,7 @@ class Wiring:
         self.station = Station(network, node, self)
         links.listen(_FRAMES, self._receive)
         links.listen(_BODIES, self._receive_body, self._place)
-        loop.after(TICK_SECONDS, self._tick)
-
-    def _tick(self) -> None:
-        self._loop.after(TICK_SECONDS, self._tick)
-        self.station.tick()
+        loop.every(TICK_SECONDS, self.station.tick)
 
     def _receive(self, rank: int, frame: Bytes) -> None:
         neighbour = self._neighbours[rank]

@@ -156,6 +156,7 @@ class Host:
                         self.runs[command.grant.id].halt("the job was cancelled")
                     case commands.Move():
                         Migration(self, command)
+        self.links.ring()  # The nodes can start while the journal is written.
         if self.scheduler.next_plan_at != self._replan_at:
             self._wake_for_plan(self.scheduler.next_plan_at)
         self._record()

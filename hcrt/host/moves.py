@@ -1,6 +1,6 @@
 """Carries out a move: all of its jobs go on at their targets, or all go on where they were.
 
-1. A crew starts at each target and waits, while the jobs keep running.
+1. A crew starts at each target, and both ends make memory ready, while the jobs keep running.
 2. The jobs pause, and each module's state crosses the fabric to its successor.
 3. The successors enter the jobs again, and hold at the same safe points.
 4. Only then are the old crews ended, and the new ones let go.
@@ -16,8 +16,20 @@ from hcrt.host.pause import Pause
 from hcrt.host.run import Run
 from hcrt.schedule.commands import Move
 from hcrt.schedule.mover import Reports
-from hcrt.wire.blob import Blob
-from hcrt.wire.control import NEVER, Failed, Gone, HoldAt, ModuleMessage, Report, Restored, Waiting, unspool
+from hcrt.wire.blob import LARGE, Blob
+from hcrt.wire.control import (
+    NEVER,
+    Failed,
+    Gone,
+    HoldAt,
+    ModuleMessage,
+    Prepare,
+    Prepared,
+    Report,
+    Restored,
+    Waiting,
+    unspool,
+)
 
 if TYPE_CHECKING:
     from hcrt.host.host import Host
@@ -39,6 +51,7 @@ class Migration:
         self._paused_at = 0.0
         self._timer = host.loop.after(_PATIENCE, lambda: self.abort("the new crew did not start in time"))
         self._waiting = 0  # The successors' ranks that are ready for a state.
+        self._unprepared: set[tuple[Crew, int]] = set()
         runs = [host.runs.get(transfer.grant.id) for transfer in move.transfers]
         for run, transfer in zip(runs, move.transfers, strict=True):
             if not (run and run.job and run.job.id == transfer.job and run.can_pause):
@@ -52,6 +65,10 @@ class Migration:
             case Waiting():
                 self._waiting += 1
                 if self._waiting == self._ranks:
+                    self._prepare()
+            case Prepared() if (crew, rank) in self._unprepared:
+                self._unprepared.remove((crew, rank))
+                if not self._unprepared:
                     self._pause()
             case Restored():
                 self._to_restore -= 1
@@ -90,6 +107,16 @@ class Migration:
     def _allow(self, seconds: float, failure: str) -> None:
         self._timer.cancel()
         self._timer = self._host.loop.after(seconds, lambda: self.abort(f"{failure} in {seconds:.0f} s"))
+
+    def _prepare(self) -> None:
+        """New memory takes several times as long to touch as a state to cross, so it is made ahead."""
+        for run, successor in self._successors.items():
+            if run.pace and run.pace.state_bytes >= LARGE:
+                for crew in (run.crew, successor):
+                    crew.order(Prepare(crew.id, run.pace.state_bytes + LARGE, crew is run.crew))
+                    self._unprepared.update((crew, rank) for rank in range(len(crew.nodes)))
+        if not self._unprepared:
+            self._pause()
 
     def _pause(self) -> None:
         # Ranks that seldom talk can be hours apart, and the targets lie idle until they have met.

@@ -23,6 +23,7 @@ from hcrt.wire.control import (
     Output,
     Pace,
     Position,
+    Prepared,
     Report,
     Restored,
     Returned,
@@ -145,6 +146,8 @@ class Run:
                 self._on_pace(self.job, tidings)
             case Position() | Saved() if self.pause:
                 self.pause.hear(rank, tidings, blobs)
+            case Prepared() if self.migration:
+                self.migration.hear(crew, rank, tidings, blobs)
             case Restored() if self.checkpointer:
                 self.checkpointer.restored(rank)
 

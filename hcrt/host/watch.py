@@ -38,7 +38,7 @@ class Watch:
                 host.loop.after(0, partial(self._died, rank))
             else:
                 host.loop.watch(self._pidfds[rank], partial(self._died, rank))
-        host.loop.after(_PERIOD, self._check)
+        host.loop.every(_PERIOD, self._check)
 
     def is_up(self, node: int) -> bool:
         rank = self._host.roster.ranks[node]
@@ -82,7 +82,6 @@ class Watch:
                 self._give_up(rank, "its process is stopped")
             elif self._missed[rank] == _REMOTE_CHECKS:
                 self._give_up(rank, f"it has been silent for {_REMOTE_CHECKS * _PERIOD:.0f} s")
-        host.loop.after(_PERIOD, self._check)
 
     def _give_up(self, rank: int, reason: str) -> None:
         del self._missed[rank]

@@ -1,6 +1,7 @@
 """A node's end of its fork server, and what the two say to each other."""
 
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel, LoopChannel
 from hcrt.wire.environment import own_environment, with_job_defaults
 from hcrt.wire.loop import Loop
-from hcrt.wire.spawning import SERVER_FD, Exited, Preload, Preloaded, Signal, Spawn, Unfence
+from hcrt.wire.spawning import FENCE, SERVER_FD, Exited, Preload, Preloaded, Signal, Spawn, Unfence
 
 
 class ForkServer:
@@ -22,9 +23,10 @@ class ForkServer:
         with theirs:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-P", "-m", "hcrt.node.forkserver"],
+                [sys.executable, "-P", "-m", "hcrt.node", str(SERVER_FD)],
                 with_job_defaults(self.environment),
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), SERVER_FD)],
+                setsigmask=[signal.SIGTERM, FENCE],  # Until it has its handlers.
                 setsid=True,  # A launcher that kills the node's process group leaves it to clean up.
             )
 

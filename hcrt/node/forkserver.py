@@ -58,7 +58,6 @@ class Server:
         exits.shorten()
 
     def serve(self) -> Callable[[], None]:
-        """Return only in a new worker, with what it is to do."""
         try:
             self._reap()
             while True:
@@ -131,7 +130,7 @@ class Server:
 
     def _start_anew(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, FENCE])
-        os.execv(sys.executable, [*sys.orig_argv[:4], msgspec.json.encode(self._memory).decode()])
+        os.execv(sys.executable, [*sys.orig_argv[:5], msgspec.json.encode(self._memory).decode()])
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -182,12 +181,6 @@ def _preload(request: Preload) -> str:
     return ""
 
 
-def _main() -> None:
-    os.closerange(3, SERVER_FD)  # The launcher's, which workers must not keep open.
-    memory = msgspec.json.decode(sys.argv[1], type=_Memory) if sys.argv[1:] else _Memory()
-    # The worker runs from here, with nothing of the server on its stack, and exits as Python always does.
-    Server(memory).serve()()
-
-
-if __name__ == "__main__":
-    _main()
+def serve(memory: str = "{}") -> Callable[[], None]:
+    """Return only in a new worker, with what it is to do."""
+    return Server(msgspec.json.decode(memory, type=_Memory)).serve()

@@ -29,7 +29,7 @@ class Lease:
         self._links = links
         self._checked = time.monotonic()
         self._missed = 0
-        node.loop.after(_PERIOD, self._check)
+        node.loop.every(_PERIOD, self._check)
 
     def _check(self) -> None:
         since, self._checked = self._checked, time.monotonic()
@@ -41,7 +41,6 @@ class Lease:
             self._signal_workers(signal.SIGSTOP)
         elif was_held and not self._missed:
             self._signal_workers(signal.SIGCONT)
-        self._node.loop.after(_PERIOD, self._check)
 
     def _signal_workers(self, number: int) -> None:
         for crew in self._node.modules:

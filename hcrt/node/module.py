@@ -27,6 +27,7 @@ from hcrt.wire.control import (
     ModuleMessage,
     Output,
     Pace,
+    Prepare,
     Report,
     Save,
     Saved,
@@ -104,6 +105,8 @@ class Module:
                 self._pmi.fenced(order.values)
             case HoldAt():
                 self._safe_points.hold_at(order)
+            case Prepare():
+                self._safe_points.prepare(order)
             case Save():
                 self._safe_points.save(order)
             case _:

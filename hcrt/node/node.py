@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hcrt.fabric.courier import Courier
+from hcrt.fabric.courier import CONTROL_CHANNEL, Courier
 from hcrt.fabric.fabric import Delivery, Fabric
 from hcrt.fabric.links import Links
 from hcrt.node.forks import ForkServer
@@ -16,6 +16,7 @@ from hcrt.node.probes import inject, probe
 from hcrt.node.shares import Shares
 from hcrt.topology.faults import Faults
 from hcrt.wire.blob import Blob, trim_pool
+from hcrt.wire.channel import encode
 from hcrt.wire.control import (
     Beat,
     Drop,
@@ -61,7 +62,7 @@ class Node:
         forks.attach(loop, self._on_exit)
         if roster.nearby(HOST):
             loop.watch(os.pidfd_open(roster.members[HOST].pid), self._quit)
-        self._beat()
+        loop.every(BEAT_PERIOD, self._beat)
 
     def run(self) -> None:
         self.loop.run(until=lambda: self._quitting)
@@ -121,9 +122,8 @@ class Node:
 
     def _beat(self) -> None:
         if not self._links.backlog(HOST):  # A host that is not reading needs no more of them.
-            self.tell(Beat(self.fabric.take_traffic()))
+            self._links.send(HOST, CONTROL_CHANNEL, encode(Beat(self.fabric.take_traffic())), wake=False)
         trim_pool()
-        self.loop.after(BEAT_PERIOD, self._beat)
 
     def _quit(self) -> None:
         self._quitting = True

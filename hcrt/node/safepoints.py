@@ -8,7 +8,18 @@ from hcrt.errors import Unreachable
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
-from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, Pace, Position, Restore, Save, Saved
+from hcrt.wire.control import (
+    NEVER,
+    STEP_BITS,
+    HoldAt,
+    Pace,
+    Position,
+    Prepare,
+    Prepared,
+    Restore,
+    Save,
+    Saved,
+)
 from hcrt.wire.loop import Timer
 
 if TYPE_CHECKING:
@@ -16,6 +27,7 @@ if TYPE_CHECKING:
     from hcrt.node.module import Module
 
 _POSITION_PERIOD = 0.02
+_ROOM_SECONDS = 60.0
 
 
 class SafePoints:
@@ -25,6 +37,7 @@ class SafePoints:
         self._page = module.page
         self._timer: Timer | None = None
         self._order: Save | None = None
+        self._room: list[Blob] = []
         self._was_looping = False
 
     def report_pace(self) -> None:
@@ -39,6 +52,15 @@ class SafePoints:
         elif self._was_looping:
             self._node.tell(Pace(crew, job, False))
         self._was_looping = bool(entered)
+
+    def prepare(self, order: Prepare) -> None:
+        def done(blob: Blob | None) -> None:
+            # One that is let go of stays in the pool, where the fabric finds it.
+            self._room = [blob] if blob and order.leaves else []
+            self._node.loop.after(_ROOM_SECONDS, self._room.clear)  # The move may be given up.
+            self._node.tell(Prepared(order.crew))
+
+        self._node.fabric.allocate(order.size, done)
 
     def hold_at(self, order: HoldAt) -> None:
         self._module.channel.send(order)  # First, so that it is there when the page makes the worker look.
@@ -56,7 +78,8 @@ class SafePoints:
 
     def save(self, order: Save) -> None:
         self._order = order
-        self._module.channel.send(order)
+        self._module.channel.send(order, self._room)
+        self._room.clear()
 
     def saved(self, saved: Saved, blobs: Sequence[Blob]) -> None:
         order = self._order

@@ -66,6 +66,12 @@ class Blob:
         blob.view[:] = data
         return blob
 
+    def take_over(self, size: int) -> Self:
+        """Shorten a blob that another process has allocated for this one, and make its `view` writable."""
+        self.size = size
+        self.view = memoryview(mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+        return self
+
     @cached_property
     def view(self) -> memoryview:
         """The bytes, read-only unless this process allocated them. Keep the blob while you use them."""

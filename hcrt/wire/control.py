@@ -79,8 +79,18 @@ class HoldAt(ModuleMessage):
     point: int
 
 
+class Prepare(ModuleMessage):
+    """Make memory ready for a state that is about to leave or to arrive."""
+
+    size: int
+    leaves: bool
+
+
 class Save(ModuleMessage):
-    """Hand the state to the node, which sends it to another node's module or else to the host."""
+    """Hand the state to the node, which sends it to another node's module or else to the host.
+
+    The worker may get a blob with this, to put the state in.
+    """
 
     pause: int
     node: int | None = None
@@ -137,6 +147,7 @@ Order = (
     | Dismiss
     | Fenced
     | HoldAt
+    | Prepare
     | Save
     | Restore
     | Hold
@@ -232,6 +243,10 @@ class Waiting(ModuleMessage):
     """A module that is to resume a job is ready for the state."""
 
 
+class Prepared(ModuleMessage):
+    pass
+
+
 class Restored(ModuleMessage):
     """It has the state, is back at the safe point, and holds there."""
 
@@ -273,6 +288,7 @@ Tidings = (
     | Position
     | Saved
     | Waiting
+    | Prepared
     | Restored
     | Want
     | MailTidings

@@ -53,6 +53,15 @@ class Loop:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
         return timer
 
+    def every(self, period: float, callback: Callback) -> None:
+        """Call back at each multiple of a period, so that one waking serves all that is periodic."""
+
+        def repeat() -> None:
+            callback()
+            self.every(period, callback)
+
+        self.after(period - time.monotonic() % period, repeat)
+
     def run(self, until: Callable[[], object]) -> None:
         timers, watchers = self._timers, self._watchers
         while True:

@@ -94,11 +94,13 @@ def _copy(buffer: Part) -> Any:
     return numpy.frombuffer(buffer, numpy.uint8).copy()
 
 
-def pack(parts: Sequence[Part]) -> Blob:
+def pack(parts: Sequence[Part], room: Blob | None = None) -> Blob:
+    """Put parts into one blob: the one that is given, if they fit."""
     sizes = [len(part) for part in parts]
     header = struct.pack(f"<{1 + len(sizes)}Q", len(sizes), *sizes)
     starts = _starts(sizes)
-    blob = Blob.allocate(starts[-1] + sizes[-1])
+    size = starts[-1] + sizes[-1]
+    blob = room.take_over(size) if room and size <= room.size else Blob.allocate(size)
     blob.view[: len(header)] = header
     for start, part in zip(starts, parts, strict=True):
         blob.view[start : start + len(part)] = part

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hcrt.wire import page as slots
+from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
     NEVER,
     STEP_BITS,
@@ -157,11 +158,13 @@ class Progress:
             node.receive()
         while point >= node.hold.point:
             node.send(Position(node.hire.crew, node.hold.pause, point, True))
-            while not isinstance(order := node.receive(serve_mpi=True)[0], HoldAt):
+            order = None
+            while not isinstance(order, HoldAt):
+                order, blobs = node.receive(serve_mpi=True)
                 if isinstance(order, Save):
-                    self._save(order, point, state)
+                    self._save(order, point, state, blobs[0] if blobs else None)
 
-    def _save(self, order: Save, point: int, state: object) -> None:
+    def _save(self, order: Save, point: int, state: object, room: Blob | None) -> None:
         saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
         if (mpi := live_mpi()) and census.of(mpi).has_traffic():
             saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
@@ -172,7 +175,7 @@ class Progress:
             saved.error = "has received more through hcrt.net outside its loops than can be kept for a replay"
         if not saved.error:
             try:
-                blobs = [Snapshot(self._mark, point, self._finished, freeze(state), letters).pack()]
+                blobs = [Snapshot(self._mark, point, self._finished, freeze(state), letters).pack(room)]
                 saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
             except Exception as error:
                 saved.error = describe(error, "has a state that cannot be pickled:")

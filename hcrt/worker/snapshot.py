@@ -23,10 +23,10 @@ class Snapshot(NamedTuple):
     letters: Letters | None
     source: Blob | None = None  # Owns the memory that `state` lies in.
 
-    def pack(self) -> Blob:
+    def pack(self, room: Blob | None = None) -> Blob:
         groups = [*self.finished, self.state]
         heading = pickle.dumps((self.mark, self.point, self.letters, [len(group) for group in groups]))
-        return pickles.pack([heading, *itertools.chain.from_iterable(groups)])
+        return pickles.pack([heading, *itertools.chain.from_iterable(groups)], room)
 
     @classmethod
     def unpack(cls, blob: Blob) -> "Snapshot":
