@@ -37,7 +37,6 @@ from hcrt.wire.requests import (
 )
 
 _BUNDLE = 256  # Jobs that are sent together at most, so that work starts while a loop is still submitting.
-_BULKY = LARGE // 16  # A call of this size is sent before the next is made, so that they cannot pile up.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
 
 
@@ -61,7 +60,7 @@ class Client:
         self._echo = Echo(rundir)
         self._around: tuple[object, Surroundings] | None = None
         self._told_around: Surroundings | None = None
-        self._tickets = self._endings = self._acknowledged = 0
+        self._tickets = self._endings = self._acknowledged = self._bytes = 0
         self._lock = threading.Lock()  # Guards the five below.
         self._outbox: deque[_Submission | _Question] = deque()
         self._asked: dict[int, Future[Any]] = {}
@@ -90,7 +89,9 @@ class Client:
             if not (self._sent or self._outbox) or len(self._outbox) == _BUNDLE - 1:
                 self._bell.put(True)
             self._outbox.append(_Submission(job, new, call, around[1]))
-        if len(call) >= _BULKY:
+        self._bytes += len(call)
+        if self._bytes >= LARGE:  # Calls must not pile up here faster than they are sent.
+            self._bytes = 0
             self.catch_up()
         return True
 

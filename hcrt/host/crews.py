@@ -16,7 +16,7 @@ from hcrt.wire.environment import THREAD_VARIABLES
 if TYPE_CHECKING:
     from hcrt.host.host import Host
 
-WARM_CREWS_PER_NODE = 6
+WARM_CREWS_PER_NODE = 8
 
 # Jobs can share a crew if they agree in all that a process takes in as it starts.
 Key = tuple[tuple[int, ...], int, int, tuple[tuple[str, str], ...], tuple[tuple[str, ...], ...]]

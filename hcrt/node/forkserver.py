@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from hcrt.node.programs import Programs
+from hcrt.node.programs import Program, Programs
 from hcrt.wire import system
 from hcrt.wire.channel import Channel
 from hcrt.wire.spawning import (
@@ -100,8 +100,7 @@ class Server:
                 case Spawn() if self._memory.fenced:
                     self._channel.send(Exited(request.hire.crew, -signal.SIGKILL))
                 case Spawn():
-                    self._warm_up()
-                    program = self._programs.choose(request, forkable=not self._preload_error)
+                    program = self._choose(request)
                     if not (pid := os.fork()):
                         self._channel.socket.detach()
                         os.close(signal.set_wakeup_fd(-1))
@@ -112,6 +111,12 @@ class Server:
                     self._workers[pid] = request.hire.crew, request.hire.world
             if not self._channel.buffered:
                 return None
+
+    def _choose(self, request: Spawn) -> Program:
+        """A server that only ever starts other programs stays small, and so forks faster."""
+        if (program := self._programs.choose(request, forkable=True)).argv is None:
+            self._warm_up()
+        return self._programs.choose(request, forkable=False) if self._preload_error else program
 
     def _warm_up(self) -> None:
         if self._warm:
