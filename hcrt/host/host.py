@@ -94,7 +94,10 @@ class Host:
         for run in self.runs.values():
             run.halt("the launch is stopping")
         self.crews.retire_warm()
-        self._run_until(lambda: not self.crews.all and not self.runs, _CREW_PATIENCE)
+        self._network_log.tally()
+        self._run_until(
+            lambda: not (self.crews.all or self.runs or self._network_log.untallied), _CREW_PATIENCE
+        )
         self._network_log.flush()
         self.scheduler.stop(time.time(), self.stopping)
         self._settle()

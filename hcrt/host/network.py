@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hcrt.schedule.records import Faulted, Traffic
 from hcrt.topology.faults import link
-from hcrt.wire.control import Beat, FaultView
+from hcrt.wire.control import Beat, FaultView, Tally
 
 if TYPE_CHECKING:
     from hcrt.host.host import Host
@@ -19,6 +19,13 @@ class NetworkLog:
         self._host = host
         self._traffic: defaultdict[int, Counter[int]] = defaultdict(Counter)
         self._broken: dict[int, set[tuple[int, int]]] = {}  # By the node at one end.
+        self.untallied: set[int] = set()
+
+    def tally(self) -> None:
+        """Ask for the traffic since the last beats, before the launch stops."""
+        self.untallied = set(filter(self._host.watch.is_up, self._host.roster.ranks))
+        for node in self.untallied:
+            self._host.order(node, Tally())
 
     def hear(self, node: int, tidings: Beat | FaultView) -> None:
         if isinstance(tidings, FaultView):
@@ -28,13 +35,17 @@ class NetworkLog:
                 link(node, n) for n in lost
             }
             self._record_faults()
-        elif tidings.sent:
+            return
+        if tidings.last:
+            self.untallied.discard(node)
+        if tidings.sent:
             if not self._traffic:
                 self._host.loop.after(_TRAFFIC_PERIOD, self.flush)
             self._traffic[node].update(tidings.sent)
 
     def lose(self, node: int) -> None:
         self._broken.pop(node, None)
+        self.untallied.discard(node)
         self._record_faults()
 
     def flush(self) -> None:
@@ -43,6 +54,7 @@ class NetworkLog:
             self._host.scheduler.record(Traffic(time.time(), node, dict(sent)))
 
     def _record_faults(self) -> None:
-        links = set[tuple[int, int]]().union(*self._broken.values())
+        is_up = self._host.watch.is_up  # The links of a node that is down are no further faults.
+        links = {ends for broken in self._broken.values() for ends in broken if all(map(is_up, ends))}
         if links != self._host.ledger.faults:
             self._host.scheduler.record(Faulted(time.time(), tuple(sorted(links))))

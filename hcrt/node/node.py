@@ -30,6 +30,7 @@ from hcrt.wire.control import (
     Probe,
     Quit,
     Restore,
+    Tally,
 )
 from hcrt.wire.loop import Callback, Loop
 from hcrt.wire.mail import ForNode, Parcels, Taken
@@ -100,6 +101,8 @@ class Node:
                 probe(self, order)
             case Inject():
                 inject(self, order)
+            case Tally():
+                self.tell(Beat(self.fabric.take_traffic(), last=True))
             case Quit():
                 self._quit()
 

@@ -137,6 +137,10 @@ class Inject(Message):
     corrupt: bool
 
 
+class Tally(Message):
+    """Send a last `Beat` now."""
+
+
 class Quit(Message):
     pass
 
@@ -155,6 +159,7 @@ Order = (
     | NodeNews
     | Probe
     | Inject
+    | Tally
     | Quit
     | MailOrder
 )
@@ -269,6 +274,7 @@ class Beat(Message):
     """Once a second."""
 
     sent: dict[int, int]  # Bytes to each neighbour since the last beat.
+    last: bool = False
 
 
 class FaultView(Message):

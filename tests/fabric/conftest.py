@@ -6,7 +6,7 @@ from hcrt.fabric.environment import MPI_ENVIRONMENT
 
 
 def pytest_configure(config):
-    if config.getoption("--only-mpi"):
+    if config.getoption("--with-mpi"):
         os.environ.update(MPI_ENVIRONMENT | dict(os.environ))
 
 

@@ -99,7 +99,7 @@ def test_messages_arrive_once_and_in_order_exactly_when_a_path_is_left(spec, siz
             assert received == sent[: len(received)]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_1024_nodes_with_loss_delay_and_faults(seed):
     simulation = Simulation("hypercube", 1024, seed=seed, loss=0.002)
     graph = break_some(simulation, 9 if seed else 2)
