@@ -13,16 +13,15 @@ from hcrt.wire import system
 @contextlib.contextmanager
 def launch_memory_removed() -> Iterator[None]:
     """Around MPI_Init: MPICH would remove the launch's shared-memory file only in MPI_Finalize."""
-    if "MPI_LOCALRANKID" not in os.environ:  # Only Hydra names the world before MPI_Init has greeted it.
+    with contextlib.ExitStack() as stack:
+        if "MPI_LOCALRANKID" in os.environ:  # Only Hydra names the world before MPI_Init has greeted it.
+            stack.enter_context(_swept_after_death(_ask_hydra("get_my_kvsname")["kvsname"]))
         yield
-    else:
-        with _swept_after_death(_ask_hydra("get_my_kvsname")["kvsname"]):
-            yield
-    with open("/proc/self/maps") as maps:
-        for path in {line.split()[-1] for line in maps}:
-            if path.startswith("/dev/shm/mpich_shm_"):
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(path)
+        with open("/proc/self/maps") as maps:
+            for path in {line.split()[-1] for line in maps}:
+                if path.startswith("/dev/shm/mpich_shm_"):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(path)
 
 
 @contextlib.contextmanager
@@ -54,12 +53,12 @@ def _swept_after_death(world: str) -> Iterator[None]:
     """A start that is interrupted kills the ranks' process groups, which this sweeper has left."""
     theirs, ours = os.pipe()
     if not (sweeper := os.fork()):
-        os.setsid()
         os.dup2(theirs, 0)
         os.closerange(1, os.sysconf("SC_OPEN_MAX"))
         os.read(0, 1)
         system.unlink_world_memory(world)
         os._exit(0)
+    os.setpgid(sweeper, sweeper)
     yield
     os.kill(sweeper, signal.SIGKILL)
     os.waitpid(sweeper, 0)

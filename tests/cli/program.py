@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
-ENV = {name: value for name, value in os.environ.items() if name != "HCRT_DIR"} | {
+ENV = {name: value for name, value in os.environ.items() if name not in ("HCRT_DIR", "COLUMNS", "LINES")} | {
     "PATH": f"{BIN}:{os.environ['PATH']}"
 }
 PATIENCE = 60

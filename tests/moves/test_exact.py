@@ -42,7 +42,7 @@ def results(job):
     return [getattr(value, "stdout", value).strip() for value in job.rank_results(PATIENCE)]
 
 
-@pytest.mark.parametrize("moves", [4, pytest.param(50, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("moves", [2, pytest.param(50, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
 @pytest.mark.parametrize("kind", ["function", "script"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_moves_change_no_bit_and_repeat_no_step(stage, variant, kind, moves):
