@@ -62,5 +62,6 @@ def with_network(env: Mapping[str, str], one_machine: bool, has_loopback_network
         return dict(env)
     if not one_machine:
         # UCX would give up an idle connection some 10 s into an outage, and MPICH then segfaults.
-        return {"UCX_TCP_KEEPIDLE": "inf", **env}
+        # Its `posix` transport, for which MPICH has its own, leaves a file if it is killed as it starts.
+        return {"UCX_TCP_KEEPIDLE": "inf", "UCX_TLS": "^posix", **env}
     return {**(LOOPBACK_NETWORK if has_loopback_network else {"UCX_TLS": "self,sm"}), **env}

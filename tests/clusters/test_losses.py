@@ -60,7 +60,7 @@ def check_finished_from_checkpoints(desk, jobs):
 
 def check_nothing_is_left(*machines):
     until(lambda: not any(machine.processes() for machine in machines))
-    assert not any(machine.shared_memory() for machine in machines)
+    assert [file for machine in machines for file in machine.shared_memory()] == []
 
 
 def test_after_the_loss_of_a_machine_the_run_is_resumed_on_the_other(desk, machines, run):
