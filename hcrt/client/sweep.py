@@ -19,6 +19,7 @@ MAX_JOBS = 1_000_000
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,18})(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9][0-9.]*,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 class Cell(NamedTuple):
@@ -102,6 +103,8 @@ def _from_table(text: str) -> Sweep:
     keys = tuple(filter(None, header))
     if not keys or not columns[0]:
         raise Refused("it has no cases: it needs a row that names the keys, and then a row for each case")
+    if len(columns[0]) > 2 and _TOTAL.fullmatch(word := next(column[-1] for column in columns if column[-1])):
+        raise Refused(f'its last row, "{word}", looks like a sum: delete it or, if it is a case, move it up')
     if len(set(keys)) < len(keys):
         raise Refused(f'two columns are named "{max(keys, key=keys.count)}": rename one')
     named = (_cells(column) for key, column in zip(header, columns, strict=True) if key)

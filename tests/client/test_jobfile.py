@@ -235,6 +235,7 @@ def test_tables_as_people_save_them_read_alike(read, table):
         (TABLE.encode("utf-16"), "save the file as CSV UTF-8"),
         ("My cases\n" + TABLE, "line 2 .*no title above it"),
         ("My cases,,,\n" + TABLE, "line 2 .*no title above it"),
+        ("id,rate\n1,2\n2,3\nTotal,5", 'its last row, "Total", looks like a sum'),
         ("id;rate\n1;0,5", 'line 2: "0,5" may be a number with a decimal comma'),
         ("id,rate\n1", 'line 2 has no cell for "rate"'),
         ('id,rate\n1,"2\n3,4', "check its quotes"),

@@ -1,5 +1,6 @@
 """Short jobs share a trip to their crew, and none pays for another."""
 
+import ctypes
 import os
 import time
 
@@ -51,6 +52,14 @@ def test_the_end_of_a_crew_costs_its_batch_nothing(cube, tmp_path, ranks, end):
 
 
 def test_each_job_of_a_batch_knows_its_own_id(cube):
-    jobs = [cube.submit(lambda: hcrt.here().job) for _ in range(500)]
-    assert [job.result() for job in jobs] == [job.id for job in jobs]
+    def ids():
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        found = {hcrt.here().job, int(getenv(b"HCRT_JOB"))}
+        if min(found) % 7 == 0:
+            os.environ["HCRT_JOB"] = "0"
+        return found
+
+    jobs = [cube.submit(ids) for _ in range(500)]
+    assert [job.result() for job in jobs] == [{job.id} for job in jobs]
     assert record(cube, jobs[-1])["state"] == "done"

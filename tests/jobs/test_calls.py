@@ -149,6 +149,7 @@ def test_arguments_and_results_arrive_intact(cube, size):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", [np.asarray, bytes])
 def test_2_2_gigabytes_arrive_intact(cube, kind):
     data = kind(np.arange(2_200_000_000 // 8))

@@ -134,6 +134,34 @@ def test_a_script_fails_as_it_would_under_python(cube, tmp_path, source):
     assert (error.returncode, error.stderr) == (expected.returncode, expected.stderr)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import pathlib; pathlib.kept = open('out', 'w'); pathlib.kept.write('unflushed')",
+        "import os\nclass Last:\n    def __del__(self, write=os.write): write(1, b'deleted')\nlast = Last()",
+        "def steps():\n    try: yield\n    finally: print('closed')\nheld = steps(); next(held)",
+        "import ctypes; libc = ctypes.CDLL(None); libc.printf(b'buffered in C')",
+        "import atexit; atexit.register(lambda: print(__import__('json').dumps([])))",
+    ],
+    ids=["open file", "finaliser", "generator", "C output", "exit handler"],
+)
+def test_a_script_ends_as_it_would_under_python(cube, tmp_path, source):
+    def written():
+        return [path.read_text() for path in tmp_path.iterdir()]
+
+    argv = [sys.executable, "-c", source]
+    found = cube.options(cwd=tmp_path).run(argv).result().stdout, written()
+    assert any(found)
+    assert found == (subprocess.check_output(argv, cwd=tmp_path, text=True), written())
+
+
+def test_python_behind_a_wrapper_keeps_its_own_path_and_sitecustomize(cube, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('mine')")
+    argv = ["sh", "-c", "python -c 'import sys; print(sys.path[1])'"]
+    job = cube.options(ranks=2, env={"PYTHONPATH": str(tmp_path)}).run(argv)
+    assert outputs(job) == [f"mine\n{tmp_path}\n"] * 2
+
+
 def test_a_scripts_own_modules_win_over_those_that_hcrt_has_imported(cube, tmp_path):
     (tmp_path / "queue.py").write_text("mine = 1")
     (tmp_path / "msgspec").mkdir()

@@ -22,7 +22,7 @@ LEFTOVERS = {
     "a reduction": "comm.rank == 3 and comm.Reduce(np.full(1, -1.0), None)",
     "a receive": "keep(comm.rank == 1 and comm.irecv())",
     "a receive among many": (
-        "keep(comm.irecv(tag=99)); requests = [comm.irecv(tag=tag) for tag in range(40)]\n"
+        "requests = [comm.irecv(tag=tag) for tag in range(40)]; keep(comm.irecv(tag=99))\n"
         "for tag in reversed(range(40)): comm.send(0, comm.rank, tag); requests[tag].wait()"
     ),
     "a barrier": "keep(comm.rank or comm.Ibarrier())",

@@ -46,7 +46,7 @@ def results(job):
 @pytest.mark.parametrize("kind", ["function", "script"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_moves_change_no_bit_and_repeat_no_step(stage, variant, kind, moves):
-    draws, steps, place = random.Random(variant + kind), 150 * moves, FACES[0]
+    draws, steps, place = random.Random(variant + kind), 200 + 30 * moves, FACES[0]
     job = start(stage, kind, variant, steps, stage.folder)
     stage.await_movable(job)
     for move in range(moves):

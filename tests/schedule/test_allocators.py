@@ -220,3 +220,15 @@ def test_sizes_can_be_checked_before_a_launch():
     check_size(Options(ranks=2, threads=3, gpus=4), 6)
     with pytest.raises(Refused, match="the cube has 6"):
         check_size(Options(ranks=7), 6)
+
+
+def test_a_function_waits_for_a_subcube_only_while_the_jobs_on_it_may_be_short():
+    bench = Bench(4)
+    bench.start_on("00", movable=False)
+    short = bench.submit(task=CALL, on="11")
+    [run] = bench.core.plan(0.0)
+    pair = bench.submit(2, task=CALL)
+    assert bench.plan() == []
+    bench.core.began(0.0, run.grant.id, short)  # The nodes report only a job that lasts.
+    assert bench.plan() == [pair]
+    assert set(bench.grants[pair].nodes) == {0b01, 0b10}
