@@ -9,19 +9,20 @@ import atexit
 import ctypes
 import gc
 import io
-import os
 import socket
 import sys
 
 
 def shorten() -> None:
     """Call this before any other exit handler is registered, so that it runs after them all."""
-    atexit.register(_hide_modules, os.getpid())
+    atexit.register(_hide_modules)
 
 
-def _hide_modules(server: int) -> None:
+def _hide_modules() -> None:
     # The server's own objects are frozen, and so not listed.
-    if os.getppid() == server and not any(map(_has_work_left, gc.get_objects())):
+    if any(map(_has_work_left, gc.get_objects())):
+        gc.unfreeze()  # Or whatever they refer to would never be finalised.
+    else:
         hidden = [sys.modules.pop(name) for name in sys.modules.keys() - {"sys", "builtins"}]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(hidden))
 
