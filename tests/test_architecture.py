@@ -1,6 +1,7 @@
 """Imports point as docs/architecture.md says, and the pure packages stay pure."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,6 +58,11 @@ def test_the_core_has_no_mpi_clock_or_files(part):
 def test_the_host_and_the_nodes_never_unpickle(part):
     assert [(path.name, name) for path, name in imports(part) if "pickle" in name.lower().split(".")[0]] == []
     assert [name for _, name in imports(part) if name.startswith("hcrt.wire.pickles")] == []
+
+
+def test_nothing_needs_what_condas_python_lacks():
+    lacking = re.compile(r"os\.(memfd_create|pidfd_open)|signal\.pidfd_send_signal")
+    assert [path.name for path in PACKAGE.rglob("*.py") if lacking.search(path.read_text())] == []
 
 
 def test_importing_hcrt_does_not_initialise_mpi():

@@ -118,6 +118,7 @@ def checked(settings: Settings) -> Settings:
     if size is None and settings.topology == "hypercube":
         size = default_size()
     size = parse_network(settings.topology, size).size
+    system.check_kernel()
     check_queue(settings.queue)
     check_size(Options(), size, settings.topology, settings.allocator)
     most = MOST_NODES_PER_CORE * len(os.sched_getaffinity(0))
@@ -135,7 +136,7 @@ class Launch:
         self._process: subprocess.Popen[bytes] | None = None
         self._log_start = 0
         self._pipes = _joined[0] if _joined else _Pipes()
-        self._pidfd = os.pidfd_open(_joined[1].child if _joined else self._start(settings))
+        self._pidfd = system.process_handle(_joined[1].child if _joined else self._start(settings))
         try:
             self._pipes.offer(settings)
             verdict = self._pipes.verdict(self._pidfd)

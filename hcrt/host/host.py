@@ -18,7 +18,7 @@ from hcrt.host.shares import Shares
 from hcrt.host.watch import Watch
 from hcrt.schedule import commands
 from hcrt.schedule.ledger import Job
-from hcrt.schedule.records import Call, Context, Ended, Launched, Requeued, Site
+from hcrt.schedule.records import Call, Context, Ended, Launched, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
@@ -188,8 +188,6 @@ class Host:
                     self.desk.announce_end(record)
                     if record.state in _NO_RESUMING:
                         recorder.discard_checkpoints(record.id)
-                elif type(record) is Requeued:
-                    recorder.remark(record.id, f"queued again: {record.reason or 'by hcrt resume --failed'}")
 
     def _run_until(self, condition: Callback, patience: float) -> None:
         expired: list[bool] = []

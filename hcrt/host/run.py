@@ -80,6 +80,9 @@ class Run:
         self.crew.employer = self
         self._batch = grant.jobs[:count]
         self._outcomes: dict[int, dict[int, tuple[Outcome, Pickle]]] = {job: {} for job in self._batch}
+        for job in jobs[:count]:
+            if job.attempts:  # Only now is all that the last attempt wrote in the log.
+                host.recorder.remark(job.id, f"queued again: {job.note or 'by hcrt resume --failed'}")
         if count < len(jobs):
             host.scheduler.give_back(time.time(), grant.id, grant.jobs[count:])
         if states:

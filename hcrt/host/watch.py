@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 from typing import TYPE_CHECKING
 
+from hcrt.wire import system
 from hcrt.wire.spawning import FENCE
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Watch:
         self._pidfds: dict[int, int] = {}
         for rank in filter(host.roster.nearby, host.roster.nodes):
             try:
-                self._pidfds[rank] = os.pidfd_open(host.roster.members[rank].pid)
+                self._pidfds[rank] = system.process_handle(host.roster.members[rank].pid)
             except ProcessLookupError:
                 host.loop.after(0, partial(self._died, rank))
             else:
@@ -55,7 +56,7 @@ class Watch:
             if _is_stopped(member.pid):
                 _fence(member.fork_server)
                 with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                    system.kill_by_handle(pidfd)
 
     def _died(self, rank: int) -> None:
         if (pidfd := self._pidfds.pop(rank, None)) is not None:

@@ -13,6 +13,7 @@ from hcrt.node.output import OutputPipe
 from hcrt.node.pmi import PmiService
 from hcrt.node.safepoints import SafePoints
 from hcrt.wire import page as slots
+from hcrt.wire import system
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel
 from hcrt.wire.control import (
@@ -54,7 +55,7 @@ class Module:
         self.node = node
         self.hire = hire
         self.crew = hire.crew
-        page_fd = os.memfd_create("hcrt-page")
+        page_fd = system.memory_file("hcrt-page")
         os.ftruncate(page_fd, slots.SIZE)
         self.page = page = slots.map_page(page_fd)
         page[slots.HOLD_AT] = NEVER

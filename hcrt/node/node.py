@@ -1,6 +1,5 @@
 """A node's loop: it obeys the host, serves its workers, and relays for the fabric."""
 
-import os
 from collections.abc import Sequence
 
 import msgspec
@@ -15,6 +14,7 @@ from hcrt.node.outbox import Outbox
 from hcrt.node.probes import inject, probe
 from hcrt.node.shares import Shares
 from hcrt.topology.faults import Faults
+from hcrt.wire import system
 from hcrt.wire.blob import Blob, trim_pool
 from hcrt.wire.channel import encode
 from hcrt.wire.control import (
@@ -62,7 +62,7 @@ class Node:
         self._quitting = False
         forks.attach(loop, self._on_exit)
         if roster.nearby(HOST):
-            loop.watch(os.pidfd_open(roster.members[HOST].pid), self._quit)
+            loop.watch(system.process_handle(roster.members[HOST].pid), self._quit)
         loop.every(BEAT_PERIOD, self._beat)
 
     def run(self) -> None:

@@ -140,7 +140,7 @@ class _Rank:
             on_death()
 
         try:
-            pidfd = os.pidfd_open(self._owner.pid)
+            pidfd = system.process_handle(self._owner.pid)
         except ProcessLookupError:
             on_death()
         else:

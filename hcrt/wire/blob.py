@@ -14,6 +14,8 @@ import time
 from functools import cached_property
 from typing import Self
 
+from hcrt.wire import system
+
 # Below this size it is cheaper to copy bytes through sockets.
 LARGE = 1 << 20
 
@@ -88,7 +90,7 @@ class Blob:
 class _File:
     def __init__(self, size: int) -> None:
         self.used = 0.0
-        self.fd = os.memfd_create("hcrt")
+        self.fd = system.memory_file("hcrt")
         self._owner = Blob(self.fd, size)  # Closes the descriptor with this object.
         os.posix_fallocate(self.fd, 0, max(size, 1))  # Fails cleanly where a page fault would be SIGBUS.
         self.memory = mmap.mmap(self.fd, max(size, 1), mmap.MAP_SHARED | mmap.MAP_POPULATE)

@@ -1,4 +1,4 @@
-"""The few things that hcrt needs of Linux and of the MPI library that Python has no names for."""
+"""The few things that hcrt needs of Linux and of the MPI library that Python has no sure names for."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,36 @@ from hcrt.errors import Refused
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel(R) MPI")
 _SONAME = "libmpi.so.12"  # The family's common name, which Debian 12 does not give its MPICH.
-_libc = ctypes.CDLL(None)
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # On every architecture.
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+# Python has these three only if it was built on a recent Linux, which conda's is not.
+def memory_file(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def process_handle(pid: int) -> int:
+    """Return a descriptor that is readable once the process has ended."""
+    return _checked(_libc.syscall(_PIDFD_OPEN, pid, 0))
+
+
+def kill_by_handle(handle: int) -> None:
+    _checked(_libc.syscall(_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, None, 0))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def check_kernel() -> None:
+    try:
+        os.close(process_handle(os.getpid()))
+    except OSError as error:
+        raise Refused(f"pidfd_open failed ({error.strerror}): hcrt needs Linux 5.3 or later") from None
 
 
 def die_with_parent(wanted: bool = True) -> None:

@@ -5,6 +5,7 @@ import os
 import time
 from typing import Any
 
+from hcrt.wire import system
 from hcrt.worker.link import poke_mpi
 
 _YIELDING_SECONDS, _LONGEST_NAP = 0.002, 0.005
@@ -15,7 +16,7 @@ class FlagBarrier:
 
     def __init__(self, comm: Any) -> None:
         self._rank, self._size = comm.rank, comm.size
-        fd = os.memfd_create("hcrt-flags")
+        fd = system.memory_file("hcrt-flags")
         os.ftruncate(fd, 2 * self._size)
         with open(comm.bcast(f"/proc/{os.getpid()}/fd/{fd}"), "r+b") as file:
             self._flags = mmap.mmap(file.fileno(), 0)

@@ -159,6 +159,11 @@ def test_retries(cube, kind):
     assert record(cube, too_few)["reason"] == "rank 1 raised AssertionError: 2"
 
 
+def test_a_result_has_only_the_last_attempts_output(cube):
+    script = "trap 'echo late; exit' TERM; [ $HCRT_ATTEMPT = 2 ] && echo last || { sleep 1000 & wait; }"
+    assert cube.options(retries=1, timeout=2).run(["sh", "-c", script]).result().stdout == "last\n"
+
+
 def test_a_timeout_is_retried_and_a_kill_is_not(cube):
     job = cube.options(retries=1, timeout=0.3).submit(lambda: hcrt.here().attempt > 1 or time.sleep(1000))
     assert job.result() is True
