@@ -6,6 +6,8 @@ import sys
 
 channel = int(sys.argv[1])
 os.closerange(3, channel)  # The launcher's, which workers must not keep open.
+if os.getsid(0) != os.getpid():
+    os.setsid()  # A launcher that kills the node's process group leaves this to clean up.
 listener = select.poll()
 listener.register(channel, select.POLLIN)
 # One that has started anew has its memory as a further argument, and workers to look after.

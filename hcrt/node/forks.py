@@ -27,7 +27,6 @@ class ForkServer:
                 with_job_defaults(self.environment),
                 file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), SERVER_FD)],
                 setsigmask=[signal.SIGTERM, FENCE],  # Until it has its handlers.
-                setsid=True,  # A launcher that kills the node's process group leaves it to clean up.
             )
 
     def preload(self, modules: Sequence[str], path: Sequence[str]) -> None:
