@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hcrt
+from hcrt.wire.blob import LARGE
 from tests.cubes import by_value, until, world
 from tests.net.common import await_file
 
@@ -18,11 +19,11 @@ by_value(__name__)
 
 def files_of(cube, size):
     """Return the shared memory of about this size that the nodes hold."""
-    found = set()
+    found, most = set(), 2 * size if size >= LARGE else size  # A large blob may lie in an older, larger file.
     for node in cube.nodes():
         for path in Path(f"/proc/{node['pid']}/fd").iterdir():
             with suppress(FileNotFoundError):
-                if "memfd:hcrt" in os.readlink(path) and size <= path.stat().st_size < size + 4096:
+                if "memfd:hcrt" in os.readlink(path) and size <= path.stat().st_size < most + 4096:
                     found.add(path.stat().st_ino)
     return found
 
