@@ -1,7 +1,7 @@
 """Turn the queue and the free nodes into grants."""
 
 from collections.abc import Callable
-from itertools import count
+from itertools import count, islice
 from math import inf
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from hcrt.schedule.records import Launched, Noted, Record
 from hcrt.schedule.space import Space
 
 BACKFILL_DEPTH = 256  # Kinds of job that are considered behind the head.
+GRANTS_SEARCHED = 64  # The oldest, which end first.
 PATIENCE = 2.0  # Seconds that a job which could start split will wait for a subcube.
 
 
@@ -142,11 +143,13 @@ class Dispatcher:
 
     def _is_worth_waiting(self, shape: Shape, cold: Placement, free: NodeSet) -> bool:
         """Batches of short jobs end before a new crew could start. Do they hold a better place than this?"""
-        space, soon = self._space, free
-        for grant in space.grants.values():
+        space, soon, is_split = self._space, free, len(cold.pieces) > shape.size.bit_count()
+        if not (is_split or space.warm):
+            return False
+        for grant in islice(space.grants.values(), GRANTS_SEARCHED):
             if grant.kind[0] and grant.jobs and self._jobs[grant.jobs[0]].state == "queued":
                 soon |= grant.placement.held & space.unpromised
-        if len(cold.pieces) > shape.size.bit_count() and (whole := space.place(shape, soon, (), False)):
+        if is_split and (whole := space.place(shape, soon, (), False)):
             return bool(whole.held & ~free)
         return any(warm.held & cold.held for warm in space.warm_rivals(cold, soon))
 
