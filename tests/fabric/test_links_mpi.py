@@ -44,7 +44,7 @@ def test_stopped_peers_stall_nobody_else_and_lose_nothing(rank, inbox):
             return bytearray(size)
 
         links.listen(0, lambda source, data: inbox.append((source, data)), stop_in_mid_transfer)
-    rank.meet()
+    rank.comm.Barrier()  # The loop must not run: a rank that stopped in a barrier would hold others there.
 
     if rank.number == 0:
         for peer in stopped:
