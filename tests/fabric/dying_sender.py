@@ -13,6 +13,7 @@ if child := os.fork():
 
 import psutil  # noqa: E402
 
+from hcrt.wire.system import process_handle  # noqa: E402
 from tests.fabric.ranks import Node, Rank  # noqa: E402
 
 rank = Rank()
@@ -22,7 +23,7 @@ if node.address == survivor:  # MPICH removes its shared memory only in MPI_Fina
     for mapping in psutil.Process().memory_maps():
         if "mpich_shm" in mapping.path:
             os.unlink(mapping.path)
-    doomed = os.pidfd_open(rank.pids[node.ranks[victim]])
+    doomed = process_handle(rank.pids[node.ranks[victim]])
 rank.comm.Barrier()
 
 if node.address == victim:
