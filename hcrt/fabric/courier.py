@@ -48,7 +48,7 @@ class Courier:
         self._filling: dict[int, Blob | None] = {}
         links.listen(CONTROL_CHANNEL, self._receive, self._place)
 
-    def send(self, rank: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
+    def send(self, rank: int, message: Message, blobs: Sequence[Blob] = (), *, wake: bool = True) -> None:
         for blob in blobs:
             self._lent[rank].append(blob)
             if self._nearby(rank):
@@ -56,7 +56,7 @@ class Courier:
             else:
                 self.send(rank, _Bytes())
                 self._links.send(rank, CONTROL_CHANNEL, blob.view)
-        self._links.send(rank, CONTROL_CHANNEL, encode(message))
+        self._links.send(rank, CONTROL_CHANNEL, encode(message), wake=wake)
 
     def forget(self, rank: int) -> None:
         self._links.forget(rank)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hcrt.fabric.courier import CONTROL_CHANNEL, Courier
+from hcrt.fabric.courier import Courier
 from hcrt.fabric.fabric import Delivery, Fabric
 from hcrt.fabric.links import Links
 from hcrt.node.forks import ForkServer
@@ -16,7 +16,6 @@ from hcrt.node.shares import Shares
 from hcrt.topology.faults import Faults
 from hcrt.wire import system
 from hcrt.wire.blob import Blob, trim_pool
-from hcrt.wire.channel import encode
 from hcrt.wire.control import (
     Beat,
     Drop,
@@ -125,7 +124,7 @@ class Node:
 
     def _beat(self) -> None:
         if not self._links.backlog(HOST):  # A host that is not reading needs no more of them.
-            self._links.send(HOST, CONTROL_CHANNEL, encode(Beat(self.fabric.take_traffic())), wake=False)
+            self._courier.send(HOST, Beat(self.fabric.take_traffic()), wake=False)
         trim_pool()
 
     def _quit(self) -> None:
