@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from suite.harness import TrialFailed, can_isolate, figure, options, run_trial, spread
 from suite.trial import BIN
 
-PATIENCE = 120
+TIMEOUT = 120
 OFI = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI_SOCKETS_IFACE": "lo"}
 
 
@@ -36,7 +36,7 @@ class Contender:
         command = [*self.launcher(row.nodes), "-m", f"suite.with_{self.package}"]
         # hcrt sets this for its jobs, and it shortens everyone's import of numpy.
         env = self.env | ({} if self is HCRT else {"OMP_NUM_THREADS": "1"})
-        return run_trial(command, row.trial, [row.nodes, *row.args], scale, env, PATIENCE * max(scale, 1))
+        return run_trial(command, row.trial, [row.nodes, *row.args], scale, env, TIMEOUT * max(scale, 1))
 
 
 @dataclass(frozen=True)

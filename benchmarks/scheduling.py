@@ -13,11 +13,11 @@ from collections import deque
 from pathlib import Path
 
 from hcrt.schedule.checks import QUEUES
-from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.planner import full_compaction, least_movement
 from hcrt.schedule.records import Call, Command, Launched, Options, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.simulator import Scenario, simulate
+from hcrt.schedule.state import RunState
 from hcrt.store.trace import read_trace
 from hcrt.topology.network import parse_network
 
@@ -54,7 +54,7 @@ def replay(path):
 
 def launch(size):
     sites = [Site(node, "machine") for node in parse_network("hypercube", size).nodes]
-    return Scheduler(Ledger(), Launched(0.0, "hypercube", "auto", "backfill", sites))
+    return Scheduler(RunState(), Launched(0.0, "hypercube", "auto", "backfill", sites))
 
 
 def finish(scheduler, grant):
@@ -92,7 +92,7 @@ def throughput(size, jobs, sizes):
     while runs:
         finish(scheduler, runs.popleft().grant)
         runs += scheduler.plan(0.0)
-    assert scheduler.ledger.counts == {"done": jobs}
+    assert scheduler.run_state.counts == {"done": jobs}
     return jobs / (time.process_time() - started)
 
 

@@ -9,7 +9,7 @@ import sys
 from suite import commands, features, growth
 from suite.harness import TrialFailed, figure, options, run_trial, spread
 
-PATIENCE = 900
+TIMEOUT = 900
 MEASUREMENTS = {
     function.__name__.replace("_", "-"): function
     for module in (features, growth, commands)
@@ -18,8 +18,8 @@ MEASUREMENTS = {
 
 
 def measure(function, repeats, scale):
-    command, patience = [sys.executable, "-m", function.__module__], PATIENCE * max(scale, 1)
-    runs = [run_trial(command, function.__name__, [], scale, {}, patience) for _ in range(repeats)]
+    command, timeout = [sys.executable, "-m", function.__module__], TIMEOUT * max(scale, 1)
+    runs = [run_trial(command, function.__name__, [], scale, {}, timeout) for _ in range(repeats)]
     for lines in zip(*runs, strict=True):
         (label, *_), values, (unit, *_) = zip(*lines, strict=True)
         print(f"  {label:58}{figure(statistics.median(values)):>9} {unit:9}{spread(values)}".rstrip())

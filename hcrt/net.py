@@ -109,7 +109,7 @@ def embed(guest: str) -> Embedded:
     _mailbox()
     assert link.current
     link.current.page[slots.EMBEDDED] = link.current.page[slots.JOB]  # Moves then keep its pieces together.
-    network, me = parse_network(*link.current.hire.network), here()
+    network, me = parse_network(*link.current.setup.network), here()
     laid = embedding.embed(network, [network.parse_node(name) for name in me.nodes], guest)
     place, neighbours = laid.places[me.rank], laid.neighbours[me.rank]
     order = sorted(filter(None, laid.places))

@@ -62,7 +62,7 @@ def can_isolate():
     return False
 
 
-def run_trial(command, name, args, scale, env, patience):
+def run_trial(command, name, args, scale, env, timeout):
     """Start a program that calls `trial.serve`, and return the value of its function of that name."""
     with tempfile.TemporaryDirectory(prefix="hcrt-bench-") as folder, tempfile.TemporaryFile() as output:
         command = [*_ISOLATE, *command] if can_isolate() else command
@@ -78,9 +78,9 @@ def run_trial(command, name, args, scale, env, patience):
             command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
         try:
-            ending = f"exit code {process.wait(patience)}"
+            ending = f"exit code {process.wait(timeout)}"
         except subprocess.TimeoutExpired:
-            ending = f"no end in {patience:.0f} s"
+            ending = f"no end in {timeout:.0f} s"
         finally:
             if process.poll() is None:
                 _kill(process)

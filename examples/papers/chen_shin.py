@@ -6,7 +6,7 @@ from pathlib import Path
 
 import hcrt
 
-PAPER = json.loads((Path(__file__).parents[2] / "tests/vectors/chen_shin_1990.json").read_text())
+PAPER = json.loads((Path(__file__).parents[2] / "tests/data/vectors/chen_shin_1990.json").read_text())
 TASKS = PAPER["fig7_migration"]["tasks"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import hcrt
 
-PAPER = json.loads((Path(__file__).parents[2] / "tests/vectors/kini_torus_hypercube.json").read_text())
+PAPER = json.loads((Path(__file__).parents[2] / "tests/data/vectors/kini_torus_hypercube.json").read_text())
 
 # Rows whose faults add to those of the row before need no healing in between.
 rows = sorted(PAPER["table1"] + PAPER["table2"], key=lambda row: "00100" in row["faulty"])

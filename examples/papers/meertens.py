@@ -10,7 +10,7 @@ from pathlib import Path
 
 import hcrt
 
-PAPER = json.loads((Path(__file__).parents[2] / "tests/vectors/meertens_1979.json").read_text())
+PAPER = json.loads((Path(__file__).parents[2] / "tests/data/vectors/meertens_1979.json").read_text())
 
 
 class Item:

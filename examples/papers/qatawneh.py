@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hcrt
 
-PAPER = json.loads((Path(__file__).parents[2] / "tests/vectors/qatawneh_hex_cells.json").read_text())
+PAPER = json.loads((Path(__file__).parents[2] / "tests/data/vectors/qatawneh_hex_cells.json").read_text())
 
 
 def greet_neighbours():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import hcrt
 
-PAPER = json.loads((Path(__file__).parents[2] / "tests/vectors/yoon_1993.json").read_text())
+PAPER = json.loads((Path(__file__).parents[2] / "tests/data/vectors/yoon_1993.json").read_text())
 
 
 def disjoint_paths(cube):

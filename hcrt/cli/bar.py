@@ -26,7 +26,7 @@ class Bar(Progress):
         super().update()
         self._live.start()
         self._live.update(
-            Group(*self._running(), self._bar(), _line(tally(self.ledger.counts))), refresh=True
+            Group(*self._running(), self._bar(), _line(tally(self.run_state.counts))), refresh=True
         )
 
     def say(self, text: str) -> None:
@@ -39,7 +39,7 @@ class Bar(Progress):
         self._live.stop()
 
     def _running(self) -> list[Text]:
-        now, running = time.time(), self.ledger.running
+        now, running = time.time(), self.run_state.running
         jobs = list(islice(running.values(), max(min(_RUNNING_ROWS, self._console.height - 6), 1)))
         places = [shorten(subcubes(job), 30) for job in jobs]
         width = max(map(len, places), default=0)
@@ -56,9 +56,9 @@ class Bar(Progress):
         return [_line(""), *lines]
 
     def _bar(self) -> Table:
-        total = len(self.ledger.jobs)
+        total = len(self.run_state.jobs)
         row = Table.grid(padding=(0, 2))
-        row.add_row(ProgressBar(total, total - self.ledger.unfinished, width=24), _line(self.status()))
+        row.add_row(ProgressBar(total, total - self.run_state.unfinished, width=24), _line(self.status()))
         return row
 
 

@@ -11,7 +11,7 @@ import click
 import msgspec
 
 from hcrt.errors import Refused
-from hcrt.schedule.ledger import Job, Ledger
+from hcrt.schedule.state import JobEntry, RunState
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import UNPRINTABLE
 from hcrt.views.words import printable as printable
@@ -71,20 +71,20 @@ def dir_flag(rundir: RunDirectory) -> str:
     return f"--dir {shlex.quote(short_path(rundir))}"
 
 
-def find_jobs(ledger: Ledger, words: Iterable[str]) -> list[Job]:
+def find_jobs(run_state: RunState, words: Iterable[str]) -> list[JobEntry]:
     """Return the jobs that these words stand for: each is an id, or else a name, or else a name's pattern."""
-    found: dict[int, Job] = {}
+    found: dict[int, JobEntry] = {}
     for word in words:
-        job = ledger.jobs.get(int(word)) if is_id(word) else None
-        jobs = [job] if job else named(ledger.jobs.values(), word)
+        job = run_state.jobs.get(int(word)) if is_id(word) else None
+        jobs = [job] if job else named(run_state.jobs.values(), word)
         if not jobs:
             raise Refused(f'no job has the id or name "{word}": `hcrt jobs` lists them')
         found.update((job.id, job) for job in jobs)
     return list(found.values())
 
 
-def find_job(ledger: Ledger, word: str) -> Job:
-    jobs = find_jobs(ledger, [word])
+def find_job(run_state: RunState, word: str) -> JobEntry:
+    jobs = find_jobs(run_state, [word])
     if len(jobs) > 1:
         ids = ", ".join(str(job.id) for job in jobs[-8:])
         raise Refused(f'"{word}" names {len(jobs)} jobs: give the id of one (the latest are {ids})')
@@ -95,7 +95,7 @@ def is_id(word: str) -> bool:
     return re.fullmatch("[1-9][0-9]{0,17}", word) is not None
 
 
-def named(jobs: Iterable[Job], pattern: str) -> list[Job]:
+def named(jobs: Iterable[JobEntry], pattern: str) -> list[JobEntry]:
     """Return the jobs of exactly this name or, if there are none, those whose names fit the shell pattern."""
     from fnmatch import fnmatchcase
 

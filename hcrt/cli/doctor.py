@@ -19,7 +19,7 @@ from hcrt.ranks.launchers import launcher_environment
 from hcrt.views.words import printable
 from hcrt.wire.system import check_mpi_library, mpi_library
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _PRINT_SIZE = "from mpi4py import MPI; MPI.COMM_WORLD.rank or print(MPI.COMM_WORLD.size)"
 
 
@@ -62,7 +62,7 @@ def _library() -> str:
 
 def _output(*argv: str) -> str:
     done = subprocess.run(
-        argv, stdin=subprocess.DEVNULL, capture_output=True, env=launcher_environment(), timeout=_PATIENCE
+        argv, stdin=subprocess.DEVNULL, capture_output=True, env=launcher_environment(), timeout=_TIMEOUT
     )
     return (done.stdout or done.stderr).decode(errors="replace").strip()
 
@@ -105,7 +105,7 @@ def _trial() -> str:
 
     began = time.monotonic()
     with TemporaryDirectory() as folder, Cube(size=2, dir=folder) as cube:
-        pair = cube.options(ranks=2, timeout=_PATIENCE)
+        pair = cube.options(ranks=2, timeout=_TIMEOUT)
         counts = (
             pair.submit(count_ranks).result(),
             pair.run([sys.executable, "-c", _PRINT_SIZE]).result().stdout,

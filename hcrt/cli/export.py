@@ -15,7 +15,7 @@ import msgspec
 
 from hcrt.cli.common import dir_option, find_run, json_option, print_json
 from hcrt.cli.listings import chosen, filter_options
-from hcrt.schedule.ledger import Job, Ledger
+from hcrt.schedule.state import JobEntry, RunState
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import printable, printed
@@ -45,8 +45,8 @@ def export(
       hcrt export --state done -o results.csv
     """
     rundir = find_run(directory)
-    ledger = load(rundir)
-    records = [_record(rundir, ledger, job) for job in chosen(ledger, states, name)]
+    run_state = load(rundir)
+    records = [_record(rundir, run_state, job) for job in chosen(run_state, states, name)]
     with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as file:
         if as_json or (output and output.suffix.lower() == ".json"):
             with redirect_stdout(file):
@@ -55,11 +55,11 @@ def export(
             csv.writer(file, lineterminator="\n").writerows(map(_cell, row) for row in _rows(records))
 
 
-def _record(rundir: RunDirectory, ledger: Ledger, job: Job) -> dict[str, Any]:
+def _record(rundir: RunDirectory, run_state: RunState, job: JobEntry) -> dict[str, Any]:
     seconds = round(job.ended - job.started, 6) if job.started is not None and job.ended else None
     output = printed(rundir, job) or None
     extra = {"seconds": seconds, "parameters": job.parameters or {}, "result": job.result, "output": output}
-    return ledger.job_record(job) | extra
+    return run_state.job_record(job) | extra
 
 
 def _rows(records: list[dict[str, Any]]) -> Iterator[list[Any]]:

@@ -10,7 +10,7 @@ import click
 
 from hcrt.cli.common import Verb, dir_option, find_run, json_option, named, print_json
 from hcrt.cli.tables import print_table
-from hcrt.schedule.ledger import Job, Ledger
+from hcrt.schedule.state import JobEntry, RunState
 from hcrt.store.journal import load
 from hcrt.views.words import STATES, elapsed, faulty_links, headline, shorten, subcubes, tally
 
@@ -25,8 +25,8 @@ def filter_options(verb: Verb) -> Verb:
     return state(name(verb))
 
 
-def chosen(ledger: Ledger, states: Sequence[str], name: str | None) -> list[Job]:
-    jobs = list(ledger.jobs.values()) if name is None else named(ledger.jobs.values(), name)
+def chosen(run_state: RunState, states: Sequence[str], name: str | None) -> list[JobEntry]:
+    jobs = list(run_state.jobs.values()) if name is None else named(run_state.jobs.values(), name)
     return [job for job in jobs if job.state in states] if states else jobs
 
 
@@ -45,10 +45,10 @@ def jobs(states: Sequence[str], name: str | None, every: bool, as_json: bool, di
     Example:
       hcrt jobs --state failed --name 'heat-*'
     """
-    ledger = load(find_run(directory))
-    matches = chosen(ledger, states, name)
+    run_state = load(find_run(directory))
+    matches = chosen(run_state, states, name)
     if as_json:
-        print_json([ledger.job_record(job) for job in matches])
+        print_json([run_state.job_record(job) for job in matches])
         return
     shown = matches if every else sorted(heapq.nsmallest(_ROWS, matches, _interest), key=lambda job: job.id)
     now = time.time()
@@ -60,7 +60,7 @@ def jobs(states: Sequence[str], name: str | None, every: bool, as_json: bool, di
             shorten(subcubes(job), 40),
             job.options.ranks,
             elapsed(job, now),
-            headline(ledger.reason(job)),
+            headline(run_state.reason(job)),
         )
         for job in shown
     ]
@@ -71,7 +71,7 @@ def jobs(states: Sequence[str], name: str | None, every: bool, as_json: bool, di
         print("Choose with --state or --name, or list all with --all.")
 
 
-def _interest(job: Job) -> tuple[int, float]:
+def _interest(job: JobEntry) -> tuple[int, float]:
     if job.state == "queued":
         return 2, job.id
     return {"running": 0, "moving": 0, "failed": 1, "timeout": 1}.get(job.state, 3), -(job.ended or 0)
@@ -87,8 +87,8 @@ def nodes(as_json: bool, directory: Path | None) -> None:
     Example:
       hcrt nodes --json
     """
-    ledger = load(find_run(directory))
-    records = ledger.node_records()
+    run_state = load(find_run(directory))
+    records = run_state.node_records()
     if as_json:
         print_json(records)
         return
@@ -98,12 +98,12 @@ def nodes(as_json: bool, directory: Path | None) -> None:
             record["machine"],
             record["pid"],
             record["state"],
-            f"{record['job']} {ledger.jobs[record['job']].name}" if record["job"] else "-",
+            f"{record['job']} {run_state.jobs[record['job']].name}" if record["job"] else "-",
         )
         for record in records
     ]
     print_table(("NODE", "MACHINE", "PID", "STATE", "JOB"), rows, right=("PID",))
-    if ledger.faults:
-        print("Faulty links:", faulty_links(ledger))
-    if ledger.stopped:
+    if run_state.faults:
+        print("Faulty links:", faulty_links(run_state))
+    if run_state.stopped:
         print("This launch has ended.")

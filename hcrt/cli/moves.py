@@ -26,11 +26,12 @@ def migrate(job: str, to: str | None, directory: Path | None) -> None:
       hcrt migrate heat --to 1xx0
     """
     rundir = live_run(directory)
-    ledger = load(rundir)
-    found = find_job(ledger, job)
+    run_state = load(rundir)
+    found = find_job(run_state, job)
     names = ask(rundir, Migrate(found.id, to))
-    assert ledger.network
-    print(f"{label(found)} moved to {ledger.network.describe(tuple(map(ledger.network.parse_node, names)))}")
+    assert run_state.network
+    nodes = tuple(map(run_state.network.parse_node, names))
+    print(f"{label(found)} moved to {run_state.network.describe(nodes)}")
 
 
 @click.command()
@@ -44,9 +45,9 @@ def compact(directory: Path | None) -> None:
     """
     rundir = live_run(directory)
     moved = ask(rundir, Compact())
-    ledger = load(rundir)
+    run_state = load(rundir)
     for job in moved:
-        print(f"{label(ledger.jobs[job])} moved to {subcubes(ledger.jobs[job])}")
+        print(f"{label(run_state.jobs[job])} moved to {subcubes(run_state.jobs[job])}")
     if not moved:
         print("no job moved")
 

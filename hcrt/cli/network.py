@@ -9,7 +9,7 @@ import click
 from hcrt.cli.common import complain, dir_option, json_option, print_json
 from hcrt.cli.live import ask, live_run
 from hcrt.client.options import as_text
-from hcrt.schedule.ledger import counted
+from hcrt.schedule.state import counted
 from hcrt.wire.requests import Fault, Heal, Ping
 
 _LARGEST_PING = 1 << 30

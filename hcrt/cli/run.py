@@ -19,8 +19,8 @@ from hcrt.client.entry import Planned
 from hcrt.client.jobfile import JobFile
 from hcrt.client.launch import join_launch
 from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.ledger import Ledger, counted
 from hcrt.schedule.records import Command
+from hcrt.schedule.state import RunState, counted
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import printable
@@ -49,13 +49,15 @@ def run(path: Path, walltime: str | None, dry_run: bool, directory: Path | None,
     stop_at = stop_time(walltime)
     job_file = JobFile(path)
     if directory and (rundir := RunDirectory(directory)).exists() and not dry_run:
-        ledger = _idle(rundir)
-        if ledger.created is None or ledger.created.digest != job_file.digest:
+        run_state = _idle(rundir)
+        if run_state.created is None or run_state.created.digest != job_file.digest:
             raise Refused(
                 f"{directory} holds a run of other jobs than {path} describes: "
                 "name a new --dir, or finish that run with `hcrt resume`"
             )
-        sys.exit(_resume(rundir, ledger, make_settings(joined, ledger.launch, **given), joined, stop_at))
+        sys.exit(
+            _resume(rundir, run_state, make_settings(joined, run_state.launch, **given), joined, stop_at)
+        )
     settings = make_settings(joined, None, **given)
     if not dry_run or joined or given["size"] or given["topology"]:  # A dry run may be for a larger machine.
         job_file.check_fit(settings)
@@ -91,23 +93,23 @@ def resume(failed: bool, walltime: str | None, directory: Path | None, **given: 
     joined = join_launch()
     stop_at = stop_time(walltime)
     rundir = find_run(directory, live=False)
-    ledger = _idle(rundir)
-    settings = make_settings(joined, ledger.launch, **given)
-    if failed and (reopened := {job.id for job in ledger.jobs.values() if job.state in _REOPENED}):
+    run_state = _idle(rundir)
+    settings = make_settings(joined, run_state.launch, **given)
+    if failed and (reopened := {job.id for job in run_state.jobs.values() if job.state in _REOPENED}):
         settings = replace(settings, reopen_failed=True)
-        _refresh(ledger, reopened)
-    sys.exit(_resume(rundir, ledger, settings, joined, stop_at))
+        _refresh(run_state, reopened)
+    sys.exit(_resume(rundir, run_state, settings, joined, stop_at))
 
 
-def _idle(rundir: RunDirectory) -> Ledger:
+def _idle(rundir: RunDirectory) -> RunState:
     if rundir.is_active():
         raise rundir.in_use()
     return load(rundir)
 
 
-def _refresh(ledger: Ledger, ids: set[int]) -> None:
+def _refresh(run_state: RunState, ids: set[int]) -> None:
     """Give the jobs that run again their mended inputs and templates."""
-    created = ledger.created
+    created = run_state.created
     if created is None or created.job_file is None:
         return
     try:
@@ -121,12 +123,12 @@ def _refresh(ledger: Ledger, ids: set[int]) -> None:
 
 
 def _resume(
-    rundir: RunDirectory, ledger: Ledger, settings: Settings, joined: int | None, stop_at: float | None
+    rundir: RunDirectory, run_state: RunState, settings: Settings, joined: int | None, stop_at: float | None
 ) -> int:
-    if not ledger.unfinished and not settings.reopen_failed:
+    if not run_state.unfinished and not settings.reopen_failed:
         print(printable(f"Nothing is left to run in {short_path(rundir)}"))
-        return conclude(rundir, ledger.jobs.values())
-    done, total = ledger.counts["done"], len(ledger.jobs)
+        return conclude(rundir, run_state.jobs.values())
+    done, total = run_state.counts["done"], len(run_state.jobs)
     print(printable(f"Resuming {short_path(rundir)}, with {done:,} of {total:,} jobs done"), flush=True)
     return _finish(rundir, settings, joined, stop_at)
 
@@ -141,8 +143,8 @@ def _finish(rundir: RunDirectory, settings: Settings, joined: int | None, stop_a
             progress.update()
             progress.close()
             complain(str(error))
-            progress.ledger.requeue_running("the launch died")
-    return conclude(rundir, progress.ledger.jobs.values(), time.monotonic() - began)
+            progress.run_state.requeue_running("the launch died")
+    return conclude(rundir, progress.run_state.jobs.values(), time.monotonic() - began)
 
 
 def _progress(rundir: RunDirectory) -> Progress:

@@ -20,8 +20,8 @@ from hcrt.cli.supervisor import Supervisor
 from hcrt.client.connection import Connection
 from hcrt.client.launch import join_launch
 from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.ledger import counted
 from hcrt.schedule.records import FORMAT, Created
+from hcrt.schedule.state import counted
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import printable

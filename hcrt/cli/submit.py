@@ -13,11 +13,11 @@ from hcrt.cli.common import complain, dir_option, find_jobs, find_run, is_id
 from hcrt.cli.live import ask, live_run
 from hcrt.cli.logs import LogReader, following, replay
 from hcrt.cli.summary import conclude
-from hcrt.client.connection import surroundings
+from hcrt.client.connection import submitter
 from hcrt.client.options import as_words, make_options
 from hcrt.errors import Refused
-from hcrt.schedule.ledger import Ledger, counted
 from hcrt.schedule.records import Command, Options
+from hcrt.schedule.state import RunState, counted
 from hcrt.store.journal import JournalReader, load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import END_STATES, label
@@ -66,7 +66,7 @@ def submit(
     given |= {key: os.path.abspath(given[key]) for key in ("cwd", "stdin") if given[key]}
     options = make_options(Options(), after=_ids(rundir, after), env=dict(map(_variable, env)), **given)
     task = Command(as_words(command))
-    here = surroundings()
+    here = submitter()
     _check_files(task, options, (here.env | dict(options.env)).get("PATH"))
     journal = JournalReader(rundir)
     journal.skip()
@@ -136,17 +136,17 @@ def wait(jobs: Sequence[str], directory: Path | None) -> None:
       hcrt wait mesh 'heat-*'
     """
     rundir = find_run(directory, live=True)
-    ledger, named = Ledger(), None
+    run_state, named = RunState(), None
     for records in following(rundir, JournalReader(rundir)):
         for record in records:
-            ledger.apply(record)
+            run_state.apply(record)
         if jobs and named is None:
-            named = find_jobs(ledger, jobs)
-        if all(job.state in END_STATES for job in named) if named else not ledger.unfinished:
+            named = find_jobs(run_state, jobs)
+        if all(job.state in END_STATES for job in named) if named else not run_state.unfinished:
             break
     else:
-        ledger.requeue_running("the launch died")
-    sys.exit(conclude(rundir, named or ledger.jobs.values()))
+        run_state.requeue_running("the launch died")
+    sys.exit(conclude(rundir, named or run_state.jobs.values()))
 
 
 @click.command()
@@ -165,8 +165,8 @@ def cancel(jobs: Sequence[str], every: bool, directory: Path | None) -> None:
     if bool(jobs) == every:
         raise click.UsageError("name the jobs to cancel, or give --all")
     rundir = live_run(directory)
-    ledger = load(rundir)
-    found = list(ledger.jobs.values()) if every else find_jobs(ledger, jobs)
+    run_state = load(rundir)
+    found = list(run_state.jobs.values()) if every else find_jobs(run_state, jobs)
     ended = ask(rundir, Cancel([job.id for job in found if job.state not in END_STATES]))
     if len(found) == 1:
         print(label(found[0]), "cancelled" if ended else "had already ended")

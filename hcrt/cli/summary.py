@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from hcrt.cli.common import dir_flag
-from hcrt.schedule.ledger import Job
+from hcrt.schedule.state import JobEntry
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import (
     END_STATES,
@@ -24,7 +24,7 @@ _FAILURES = 10
 _LAST_LINES = 8
 
 
-def conclude(rundir: RunDirectory, jobs: Collection[Job], seconds: float | None = None) -> int:
+def conclude(rundir: RunDirectory, jobs: Collection[JobEntry], seconds: float | None = None) -> int:
     """Print the summary of these jobs, and return the exit code that they call for."""
     where = printable(dir_flag(rundir))
     failures = [job for job in jobs if job.state in FAILED_STATES]
@@ -45,14 +45,14 @@ def conclude(rundir: RunDirectory, jobs: Collection[Job], seconds: float | None 
     return ALL_DONE if counts["done"] == len(jobs) else SOME_FAILED
 
 
-def _examples(failures: list[Job]) -> list[Job]:
+def _examples(failures: list[JobEntry]) -> list[JobEntry]:
     """Choose the failures to tell in full, so that a thousand of one cause do not hide another."""
     firsts = {headline(job.note): job for job in reversed(failures)}
     chosen = dict.fromkeys([*sorted(firsts.values(), key=lambda job: job.id), *failures[:_FAILURES]])
     return sorted(list(chosen)[:_FAILURES], key=lambda job: job.id)
 
 
-def _explain(rundir: RunDirectory, job: Job, where: str) -> None:
+def _explain(rundir: RunDirectory, job: JobEntry, where: str) -> None:
     verb = "timed out" if job.state == "timeout" else "failed"
     print(f"\n{label(job)} {verb}: {shorten(printable(headline(job.note)), 400)}")
     for text in last_words(rundir, job, _LAST_LINES):

@@ -85,7 +85,7 @@ class Supervisor:
         await_release(self._rundir)
         if self._progress:
             self._progress.update()
-            return outcome == _FINISHED or self._progress.ledger.stopped is not None
+            return outcome == _FINISHED or self._progress.run_state.stopped is not None
         return any(isinstance(record, Stopped) for record in journal.read())
 
     def _await_end(self, launch: Launch) -> None:

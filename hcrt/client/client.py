@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
-from hcrt.client.connection import LOST, open_channel, surroundings
+from hcrt.client.connection import LOST, open_channel, submitter
 from hcrt.client.endings import Echo, conclude
 from hcrt.client.job import Job
 from hcrt.errors import CubeLost, Refused
@@ -32,7 +32,7 @@ from hcrt.wire.requests import (
     Request,
     Seen,
     Submit,
-    Surroundings,
+    Submitter,
     Wait,
 )
 
@@ -44,7 +44,7 @@ class _Submission(NamedTuple):
     job: Job[Any]
     new: NewJob
     call: bytes | Blob
-    around: Surroundings
+    around: Submitter
 
 
 class _Question(NamedTuple):
@@ -58,8 +58,8 @@ class Client:
         self.rundir = rundir
         self._channel = open_channel(rundir)
         self._echo = Echo(rundir)
-        self._around: tuple[object, Surroundings] | None = None
-        self._told_around: Surroundings | None = None
+        self._around: tuple[object, Submitter] | None = None
+        self._told_around: Submitter | None = None
         self._tickets = self._endings = self._acknowledged = self._bytes = 0
         self._lock = threading.Lock()  # Guards the five below.
         self._outbox: deque[_Submission | _Question] = deque()
@@ -79,7 +79,7 @@ class Client:
         """Queue a job, unless one that it needs has just succeeded: the host may have dropped that."""
         around = self._around
         if not around or around[0] != (os.getcwd(), sys.path, _environment):
-            around = self._around = (os.getcwd(), sys.path[:], dict(_environment)), surroundings()
+            around = self._around = (os.getcwd(), sys.path[:], dict(_environment)), submitter()
         with self._lock:
             if self._lost:
                 raise CubeLost(self._lost)
@@ -173,7 +173,7 @@ class Client:
                 self._bell.put(True)
         self._channel.send(request, blobs)
 
-    def _take_bundle(self, around: Surroundings) -> tuple[Submit, list[Blob]]:
+    def _take_bundle(self, around: Submitter) -> tuple[Submit, list[Blob]]:
         request = Submit([], None if around is self._told_around else around, True)
         self._told_around = around
         outbox, blobs = self._outbox, list[Blob]()

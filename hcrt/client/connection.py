@@ -10,7 +10,7 @@ from hcrt.errors import CubeLost, Refused
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.channel import Channel
 from hcrt.wire.environment import own_environment
-from hcrt.wire.requests import Answer, Farewell, Refusal, Request, Surroundings
+from hcrt.wire.requests import Answer, Farewell, Refusal, Request, Submitter
 
 LOST = "the launch has ended"
 
@@ -30,10 +30,10 @@ def open_channel(rundir: RunDirectory) -> Channel:
     return Channel(sock, Answer)
 
 
-def surroundings() -> Surroundings:
+def submitter() -> Submitter:
     """Return what a job inherits from this process."""
     path = tuple(as_text(os.path.abspath(entry)) for entry in sys.path)
-    return Surroundings(as_text(os.getcwd()), path, own_environment())
+    return Submitter(as_text(os.getcwd()), path, own_environment())
 
 
 class Connection:

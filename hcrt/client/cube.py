@@ -24,8 +24,8 @@ from hcrt.client.job import Job, Shared
 from hcrt.client.launch import Launch, checked
 from hcrt.client.options import as_text, as_words
 from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.records import FORMAT, Created, Options
+from hcrt.schedule.state import RunState
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.pickles import Pickler, pack
@@ -106,7 +106,7 @@ class Cube(Executor):
         # A job refers to its cube, so this waits for the last of them.
         weakref.finalize(self, hold.client.soon, hold.release).atexit = False
         self.dir = hold.client.rundir.path
-        self._journal, self._ledger = JournalReader(hold.client.rundir), Ledger()
+        self._journal, self._run_state = JournalReader(hold.client.rundir), RunState()
         self._reading = threading.Lock()
         self.size = size or len(self.nodes())
         super().__init__(self._client, Options(), self.size, None)
@@ -122,8 +122,8 @@ class Cube(Executor):
     def jobs(self) -> list[dict[str, Any]]:
         """Return what `hcrt jobs --json` prints."""
         with self._reading:
-            ledger = self._read_journal()
-            return [ledger.job_record(job) for job in ledger.jobs.values()]
+            run_state = self._read_journal()
+            return [run_state.job_record(job) for job in run_state.jobs.values()]
 
     def nodes(self) -> list[dict[str, Any]]:
         """Return what `hcrt nodes --json` prints."""
@@ -195,14 +195,14 @@ class Cube(Executor):
         self.shutdown()
         return False
 
-    def _read_journal(self) -> Ledger:
+    def _read_journal(self) -> RunState:
         with contextlib.suppress(CubeLost):
             self._client.catch_up()
         if not self._client.rundir.exists():
             raise CubeLost("the cube has ended, and its records with it: give it a `dir` to keep them")
         for record in self._journal.read():
-            self._ledger.apply(record)
-        return self._ledger
+            self._run_state.apply(record)
+        return self._run_state
 
 
 def connect(dir: str | os.PathLike[str]) -> Cube:

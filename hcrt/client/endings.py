@@ -83,7 +83,7 @@ class _Output:
     def __init__(self, log: bytes) -> None:
         self._lines: defaultdict[tuple[logs.Stream, int | None], list[bytes]] = defaultdict(list)
         for rank, stream, text in logs.parse(log):
-            if stream == "h":
+            if stream == "h" and text.startswith(b"queued again"):
                 self._lines.clear()
             self._lines[stream, rank].append(text)
             self._lines[stream, None].append(text)

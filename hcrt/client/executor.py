@@ -14,8 +14,8 @@ from hcrt.client.job import Job
 from hcrt.client.options import as_words, make_options
 from hcrt.client.pickling import pickle_call
 from hcrt.errors import Refused
-from hcrt.schedule.ledger import job_ids
 from hcrt.schedule.records import Call, Command, Options
+from hcrt.schedule.state import job_ids
 from hcrt.schedule.tasks import check_task
 from hcrt.wire.calls import run_chunk
 from hcrt.wire.requests import Check, NewJob

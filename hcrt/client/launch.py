@@ -28,8 +28,8 @@ from hcrt.wire.requests import Settings, Stop
 
 # Every node is three processes, so far more nodes than cores is a typing error that would swamp the machine.
 MOST_NODES_PER_CORE = 64
-_STOP_PATIENCE = 60.0
-_LAUNCHER_PATIENCE = 10.0  # After the host's end. It would wait for ever for a machine that does not answer.
+_STOP_TIMEOUT = 60.0
+_LAUNCHER_TIMEOUT = 10.0  # After the host's end. It would wait for ever for a machine that does not answer.
 _HYDRA_STACK = re.compile("callback returned error status|error waiting for (event|completion)")
 
 
@@ -144,7 +144,7 @@ class Launch:
             self._end(0)
             raise
         if verdict != READY:
-            self._end(_LAUNCHER_PATIENCE)
+            self._end(_LAUNCHER_TIMEOUT)
             system.check_mpi_library()
             raise Refused(verdict) if verdict else CubeLost(f"the launch did not start{self._last_words()}")
 
@@ -160,8 +160,8 @@ class Launch:
         """Stop the launch and wait for it. Raises CubeLost if the host has had to give up."""
         with contextlib.suppress(CubeLost), contextlib.closing(self.connection):
             self.connection.ask(Stop("its client has finished"))
-        verdict = self._pipes.verdict(self._pidfd) if self.wait(_STOP_PATIENCE) else None
-        self._end(_LAUNCHER_PATIENCE if verdict else 0)
+        verdict = self._pipes.verdict(self._pidfd) if self.wait(_STOP_TIMEOUT) else None
+        self._end(_LAUNCHER_TIMEOUT if verdict else 0)
         if verdict and verdict != STOPPED:
             raise CubeLost(verdict)
 
@@ -180,9 +180,9 @@ class Launch:
             )
         return self._process.pid
 
-    def _end(self, patience: float) -> None:
+    def _end(self, timeout: float) -> None:
         if self._process:
-            if not _readable([self._pidfd], patience):
+            if not _readable([self._pidfd], timeout):
                 self._process.kill()  # Its proxies then end the ranks.
             self._process.wait()
             self._pipes.close()

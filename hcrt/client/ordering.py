@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from hcrt.client.entry import Planned
 from hcrt.client.options import suggest, to_ranges
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import JobRanges
+from hcrt.schedule.state import JobEntry
 
 # What each name in an `after` stands for.
 Groups = dict[str, list[Planned]]
@@ -41,7 +41,7 @@ def _name(jobs: list[Planned]) -> Groups:
     """Number the jobs that would share a name. Return the jobs by their names, both before and after."""
     named: Groups = defaultdict(list)
     for job in jobs:
-        named[job.options.name or Job(0, job.task, job.options, 0, None, 0.0).name].append(job)
+        named[job.options.name or JobEntry(0, job.task, job.options, 0, None, 0.0).name].append(job)
     for name, sharers in list(named.items()):
         if len(sharers) == 1:
             if not sharers[0].options.name:

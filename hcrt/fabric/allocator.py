@@ -11,7 +11,7 @@ from hcrt.wire.loop import Loop
 Then = Callable[[Blob | None], None]
 
 
-class Allocator:
+class BlobMaker:
     def __init__(self, loop: Loop) -> None:
         self._made: deque[tuple[Then, Blob | None]] = deque()
         self._signal = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE)

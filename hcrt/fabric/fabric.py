@@ -42,7 +42,7 @@ class Fabric:
         self._network = network
         self._node = node
         self._wiring = Wiring(loop, links, network, node, ranks, deliver, on_faults)
-        self._station = self._wiring.station
+        self._endpoint = self._wiring.endpoint
         self.allocate = self._wiring.allocate
         self.dead: set[int] = set()
 
@@ -68,7 +68,7 @@ class Fabric:
                 "choose mode single with route sdf or kini, or mode redundant with route sdf"
             )
         self._check(target)
-        tell, sender = done or _ignore, self._station.sender
+        tell, sender = done or _ignore, self._endpoint.sender
         if target == self._node:
             self._deliver_here(header, body)
             self._loop.after(0, lambda: tell(Receipt([[target]], 0.0)))
@@ -110,7 +110,7 @@ class Fabric:
             self._loop.after(0, lambda: note(self._node, Receipt([[self._node]], 0.0)))
         elif not waiting:
             self._loop.after(0, finish)
-        self._station.sender.broadcast(sorted(waiting - {self._node}), header, body, tree or _TREES[0], note)
+        self._endpoint.sender.broadcast(sorted(waiting - {self._node}), header, body, tree or _TREES[0], note)
 
     def _check(self, *nodes: int) -> None:
         for node in nodes:
@@ -139,21 +139,21 @@ class Fabric:
     @property
     def is_whole(self) -> bool:
         """Whether this node knows of no fault, beyond the nodes that the host has declared down."""
-        health = self._station.health
+        health = self._endpoint.health
         return not health.faults.links and health.faults.nodes <= health.declared_down
 
     def node_down(self, node: int, for_good: bool) -> None:
         """Avoid a node from now on. If it is dead for good, messages to it fail at once."""
-        self._station.health.declare(node, down=True)
+        self._endpoint.health.declare(node, down=True)
         if for_good:
             self.dead.add(node)
             if node in self._wiring.ranks:
                 self._links.forget(self._wiring.ranks[node])
-            self._station.receiver.abandon(node)
-            self._station.sender.give_up(node, _DEAD)
+            self._endpoint.receiver.abandon(node)
+            self._endpoint.sender.give_up(node, _DEAD)
 
     def node_up(self, node: int) -> None:
-        self._station.health.declare(node, down=False)
+        self._endpoint.health.declare(node, down=False)
 
     def take_traffic(self) -> dict[int, int]:
         """Return the bytes sent to each neighbour since the last call, heartbeats aside."""

@@ -13,7 +13,7 @@ FLOW_WINDOW = 8 * CHUNK
 Done = Callable[[int, Receipt | Unreachable], object]
 
 
-class Message:
+class Transmission:
     def __init__(self, header: bytes, body: bytes | Blob, way: object, done: Done, started: float) -> None:
         self.header = header
         self.body = body  # A blob is not reused while it is held.
@@ -56,13 +56,13 @@ class Flow:
         self.epoch = epoch
         self.attempt = 0
         self.acknowledged = 0
-        self.flying: deque[tuple[Message, int, int]] = deque()  # With each piece's index and cost.
-        self.pending: deque[tuple[Message, int]] = deque()
+        self.flying: deque[tuple[Transmission, int, int]] = deque()  # With each piece's index and cost.
+        self.pending: deque[tuple[Transmission, int]] = deque()
         self.stalled = 0  # Ticks without progress.
         self.cut_off = 0  # Those of the latest of them in which no route was known.
         self._load = 0
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Transmission) -> None:
         self.pending.extend([(message, index) for index in range(message.last + 1)])
 
     def may_send(self) -> bool:
@@ -80,7 +80,7 @@ class Flow:
         self.flying.append((*self.pending.popleft(), cost))
         self._load += cost
 
-    def acknowledge(self, expected: int) -> list[tuple[int, Message]]:
+    def acknowledge(self, expected: int) -> list[tuple[int, Transmission]]:
         """Return the messages that are now complete, each with the number of its last piece."""
         complete = []
         for number in range(self.acknowledged, expected):
@@ -101,5 +101,5 @@ class Flow:
         self.flying.clear()
         self._load = 0
 
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[Transmission]:
         return list(dict.fromkeys([piece[0] for piece in self.flying] + [piece[0] for piece in self.pending]))

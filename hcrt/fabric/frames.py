@@ -80,7 +80,7 @@ class Ack(_Record, tag=1):
     verdict: Literal["fine", "gap", "refused"]
 
 
-class Beat(_Record, tag=2):
+class LinkBeat(_Record, tag=2):
     """A sign of life. Its counts are totals by lane, so the next one makes up for anything lost."""
 
     sent: dict[int, int]
@@ -88,18 +88,18 @@ class Beat(_Record, tag=2):
     digest: int  # Of the reports that the sender knows.
 
 
-class Report(_Record):
+class LinkReport(_Record):
     """The neighbours that one node does not hear."""
 
     version: int
     silent: frozenset[int]
 
 
-class News(_Record, tag=3):
-    reports: dict[int, Report]
+class LinkNews(_Record, tag=3):
+    reports: dict[int, LinkReport]
 
 
-Frame = Packet | Ack | Beat | News
+Frame = Packet | Ack | LinkBeat | LinkNews
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Frame).decode

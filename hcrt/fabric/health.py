@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 
 from hcrt.errors import Unreachable
-from hcrt.fabric.frames import Report
+from hcrt.fabric.frames import LinkReport
 from hcrt.topology.disjoint import disjoint_paths
 from hcrt.topology.faults import Faults, link
 from hcrt.topology.network import Network
 from hcrt.topology.routes import route
 
 
-class Health:
+class LinkHealth:
     def __init__(self, network: Network, node: int, changed: Callable[[], None]) -> None:
-        self.reports: dict[int, Report] = {}
+        self.reports: dict[int, LinkReport] = {}
         self.digest = 0  # Equal at two nodes that know the same reports.
         self.declared_down: set[int] = set()
         self.age = 0  # Ticks since the view changed.
@@ -24,12 +24,12 @@ class Health:
         self._routes: dict[int, list[int] | None] = {}
         self._disjoint: dict[int, list[list[int]]] = {}
 
-    def report(self, silent: frozenset[int]) -> dict[int, Report]:
+    def report(self, silent: frozenset[int]) -> dict[int, LinkReport]:
         """Record this node's own finding, and return it as news if it is new."""
-        own = self.reports.get(self._node, Report(0, frozenset()))
-        return self.learn({self._node: Report(own.version + 1, silent)}) if silent != own.silent else {}
+        own = self.reports.get(self._node, LinkReport(0, frozenset()))
+        return self.learn({self._node: LinkReport(own.version + 1, silent)}) if silent != own.silent else {}
 
-    def learn(self, reports: dict[int, Report]) -> dict[int, Report]:
+    def learn(self, reports: dict[int, LinkReport]) -> dict[int, LinkReport]:
         """Take in reports, and return those that were new."""
         news = {}
         for node, report in reports.items():

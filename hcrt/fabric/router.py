@@ -14,8 +14,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hcrt.errors import Unreachable
-from hcrt.fabric.frames import CHUNK, Ack, Beat, Bytes, Frame, News, Packet, Report, pack
-from hcrt.fabric.health import Health
+from hcrt.fabric.frames import CHUNK, Ack, Bytes, Frame, LinkBeat, LinkNews, LinkReport, Packet, pack
+from hcrt.fabric.health import LinkHealth
 from hcrt.fabric.outside import Outside
 from hcrt.topology.kini import kini_step
 from hcrt.topology.network import Network
@@ -59,7 +59,7 @@ class _Port(dict[int, _Lane]):
 
 
 class Router:
-    def __init__(self, network: Network, node: int, health: Health, outside: Outside) -> None:
+    def __init__(self, network: Network, node: int, health: LinkHealth, outside: Outside) -> None:
         self._network = network
         self._node = node
         self._health = health
@@ -142,13 +142,13 @@ class Router:
             lane.freed = max(lane.freed, lane.seen - lane.held)
         sent = {number: lane.sent for number, lane in port.items()}
         freed = {number: lane.freed for number, lane in port.items()}
-        self._tell(port.neighbour, Beat(sent, freed, self._health.digest), urgent)
+        self._tell(port.neighbour, LinkBeat(sent, freed, self._health.digest), urgent)
 
     def _tell(self, neighbour: int, frame: Frame, urgent: bool = True) -> None:
         if neighbour not in self._health.declared_down:
             self._transmit(neighbour, pack(frame), None, urgent)
 
-    def hear(self, neighbour: int, beat: Beat) -> None:
+    def hear(self, neighbour: int, beat: LinkBeat) -> None:
         port = self._ports[neighbour]
         was_silent = port.silence >= SILENT_TICKS
         port.silence, port.digest = 0, beat.digest
@@ -160,18 +160,18 @@ class Router:
         if was_silent:
             self._report()
 
-    def spread(self, news: dict[int, Report], told_by: int | None = None) -> None:
+    def spread(self, news: dict[int, LinkReport], told_by: int | None = None) -> None:
         if news:
             for neighbour in self._ports:
                 if neighbour != told_by and self.is_healthy(neighbour):
-                    self._tell(neighbour, News(news))
+                    self._tell(neighbour, LinkNews(news))
 
     def _report(self) -> None:
         silent = frozenset(port.neighbour for port in self._ports.values() if port.silence >= SILENT_TICKS)
         self.spread(self._health.report(silent))
 
     def tick(self, is_obsolete: Callable[[Packet], bool]) -> None:
-        """Beat, look for silent neighbours, and drop what waits for them or is no longer of use."""
+        """LinkBeat, look for silent neighbours, and drop what waits for them or is no longer of use."""
         for neighbour, port in self._ports.items():
             port.silence += 1
             healthy = self.is_healthy(neighbour)
@@ -184,5 +184,5 @@ class Router:
                         self._release(waiting)
             self._beat(port, urgent=False)
             if healthy and port.digest != self._health.digest:  # One of the two has missed some news.
-                self._tell(neighbour, News(self._health.reports))
+                self._tell(neighbour, LinkNews(self._health.reports))
         self._report()

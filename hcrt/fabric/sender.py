@@ -10,9 +10,9 @@ them all. A flow that loses a piece leaves the tree, and gets the rest like any 
 from dataclasses import dataclass
 
 from hcrt.errors import Unreachable
-from hcrt.fabric.flow import Done, Flow, Message, Tree
+from hcrt.fabric.flow import Done, Flow, Transmission, Tree
 from hcrt.fabric.frames import Ack, Branch, Bytes, Packet, Piece, Seat
-from hcrt.fabric.health import Health
+from hcrt.fabric.health import LinkHealth
 from hcrt.fabric.outside import TICK_SECONDS, Outside, Receipt
 from hcrt.fabric.router import SILENT_TICKS, Router
 from hcrt.topology.broadcast import broadcast_tree
@@ -28,13 +28,15 @@ STALLED_TICKS = 240  # For faults that let the beats through.
 class _Lingering:
     """An acknowledged message that waits for the stamps of its other copies."""
 
-    message: Message
+    message: Transmission
     receipt: Receipt
     ticks: int = 0
 
 
 class Sender:
-    def __init__(self, network: Network, node: int, health: Health, router: Router, outside: Outside) -> None:
+    def __init__(
+        self, network: Network, node: int, health: LinkHealth, router: Router, outside: Outside
+    ) -> None:
         self._network = network
         self._node = node
         self._health = health
@@ -47,7 +49,7 @@ class Sender:
         self, target: int, header: bytes, body: bytes | Blob, way: str, done: Done, all_copies: bool = False
     ) -> None:
         """Send to another node. `way` is "single", "redundant" or "kini"."""
-        message = Message(header, body, way, done, self._now())
+        message = Transmission(header, body, way, done, self._now())
         message.all_copies = all_copies
         flow = self._flow(target)
         flow.add(message)
@@ -56,7 +58,7 @@ class Sender:
     def broadcast(self, targets: list[int], header: bytes, body: bytes | Blob, kind: str, done: Done) -> None:
         """Send to other nodes, and call `done` once for each."""
         flows = [self._flow(target) for target in targets]
-        message = Message(header, body, Tree(kind, flows), done, self._now())
+        message = Transmission(header, body, Tree(kind, flows), done, self._now())
         for flow in flows:
             flow.add(message)
         self._pump(flows)
@@ -83,7 +85,7 @@ class Sender:
                 flow.sent(piece.cost)
 
     def _unicast(
-        self, flow: Flow, message: Message, seat: Seat, piece: Piece | None, body: Bytes | None
+        self, flow: Flow, message: Transmission, seat: Seat, piece: Piece | None, body: Bytes | None
     ) -> None:
         node, target, launch = self._node, flow.target, self._router.launch
         if message.way == "redundant":
@@ -98,7 +100,7 @@ class Sender:
         elif route := self._health.route(target):
             launch(Packet([node], target, seat, piece, route), body)
 
-    def _multicast(self, tree: Tree, message: Message, index: int) -> None:
+    def _multicast(self, tree: Tree, message: Transmission, index: int) -> None:
         if tree.branches is None:
             tree.branches = self._lay_out(tree)
         piece, body = message.cut(index)
@@ -117,7 +119,7 @@ class Sender:
             branches[node].branches.extend(branches[child] for child in below)
         return branches[self._node].branches
 
-    def _leave_trees(self, flow: Flow, messages: list[Message]) -> None:
+    def _leave_trees(self, flow: Flow, messages: list[Transmission]) -> None:
         """Serve a flow by itself, so that the other members of these broadcasts need not wait for it."""
         waiting: list[Flow] = []
         for tree in (message.way for message in messages):

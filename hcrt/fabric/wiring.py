@@ -1,14 +1,14 @@
-"""A station on real links and a real clock, and the place where faults are injected."""
+"""A endpoint on real links and a real clock, and the place where faults are injected."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from hcrt.fabric.allocator import Allocator, Then
+from hcrt.fabric.allocator import BlobMaker, Then
+from hcrt.fabric.endpoint import Endpoint
 from hcrt.fabric.frames import Bytes, damage
 from hcrt.fabric.links import Links
 from hcrt.fabric.outside import TICK_SECONDS, Delivery
-from hcrt.fabric.station import Station
 from hcrt.topology.faults import Faults
 from hcrt.topology.network import Network
 from hcrt.wire.loop import Loop
@@ -36,22 +36,22 @@ class Wiring:
         self._deliver = deliver
         self._on_faults = on_faults
         self._told = Faults()
-        self._allocator = Allocator(loop)
-        self.station = Station(network, node, self)
+        self._allocator = BlobMaker(loop)
+        self.endpoint = Endpoint(network, node, self)
         links.listen(_FRAMES, self._receive)
         links.listen(_BODIES, self._receive_body, self._place)
-        loop.every(TICK_SECONDS, self.station.tick)
+        loop.every(TICK_SECONDS, self.endpoint.tick)
 
     def _receive(self, rank: int, frame: Bytes) -> None:
         neighbour = self._neighbours[rank]
         if self.injected.get(neighbour, True):
-            self.station.receive(neighbour, frame)
+            self.endpoint.receive(neighbour, frame)
 
     def _place(self, rank: int, size: int) -> bytearray | memoryview:
-        return self.station.place(self._neighbours[rank], size)
+        return self.endpoint.place(self._neighbours[rank], size)
 
     def _receive_body(self, rank: int, body: Bytes) -> None:
-        self.station.receive_body(self._neighbours[rank], body)
+        self.endpoint.receive_body(self._neighbours[rank], body)
 
     def transmit(self, neighbour: int, frame: bytes, body: Bytes | None, urgent: bool) -> None:
         if neighbour in self.injected:
@@ -75,7 +75,7 @@ class Wiring:
         self._loop.after(0, self._tell_faults)
 
     def _tell_faults(self) -> None:
-        if self._told != (faults := self.station.health.faults):
+        if self._told != (faults := self.endpoint.health.faults):
             self._told = faults
             self._on_faults(faults)
 

@@ -42,12 +42,12 @@ class Bequests:
         self._timer: Timer | None = None
         for path in self._folder.glob("*/*"):
             job, rank = path.parent.name, path.name.partition("-")[0]
-            if job.isdecimal() and rank.isdecimal() and int(job) in host.ledger.jobs:
+            if job.isdecimal() and rank.isdecimal() and int(job) in host.run_state.jobs:
                 self._add(int(job), path, _Copy(int(rank), None))
 
     def keep(self, node: int, bequest: Bequest, blobs: Sequence[Blob]) -> None:
         job, rank = bequest.to
-        if self._host.ledger.jobs[job].state in _OVER_FOR_GOOD:
+        if self._host.run_state.jobs[job].state in _OVER_FOR_GOOD:
             return
         last = bequest.posts[-1].letters[0]
         name = "-".join(map(str, (rank, *last.sender, last.number or last.taken)))
@@ -56,7 +56,7 @@ class Bequests:
         self._add(job, path, _Copy(rank, node))
 
     def discard_ended(self) -> None:
-        for job in map(self._host.ledger.jobs.__getitem__, list(self._copies)):
+        for job in map(self._host.run_state.jobs.__getitem__, list(self._copies)):
             if job.ended is not None:
                 del self._copies[job.id]
             if job.state in _OVER_FOR_GOOD:
@@ -69,8 +69,8 @@ class Bequests:
     def _review(self) -> None:
         host = self._host
         self.discard_ended()
-        for job in self._copies.keys() & host.ledger.running.keys():
-            attempt = host.ledger.jobs[job].attempts
+        for job in self._copies.keys() & host.run_state.running.keys():
+            attempt = host.run_state.jobs[job].attempts
             for path, copy in self._copies[job].items():
                 if copy.keeper is not None and host.watch.is_up(copy.keeper) and copy.attempt == attempt:
                     continue

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from hcrt.host.crews import Crew, attempt_of, folder_of
-from hcrt.schedule.ledger import Job
+from hcrt.host.crews import Crew
+from hcrt.host.spawns import attempt_of, folder_of
 from hcrt.schedule.records import Command, Function
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.calls import as_result
 from hcrt.wire.channel import encode
@@ -35,7 +36,7 @@ class Calls:
         self._needed_by: defaultdict[int, list[PendingCall]] = defaultdict(list)
 
     def await_input(self, call: PendingCall, job: int, known: Pickle | None) -> None:
-        needed = self._host.ledger.jobs[job]
+        needed = self._host.run_state.jobs[job]
         if known is None and job in self.values:
             known = self.values[job][0]
         if known is None and needed.state == "done" and isinstance(needed.task, Command):
@@ -62,7 +63,7 @@ class Calls:
         self._needed_by.pop(job, None)
         return self.values.pop(job, [])
 
-    def assign(self, crew: Crew, jobs: Sequence[Job], resumes: bool) -> int:
+    def assign(self, crew: Crew, jobs: Sequence[JobEntry], resumes: bool) -> int:
         """Send a crew as many of these jobs as make a batch of fair size, and return their number."""
         assignments: list[Assignment] = []
         shares: dict[int, None] = {}

@@ -6,8 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from hcrt.host.pause import Pause
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Checkpointed, Noted
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, Restore
 
@@ -19,7 +19,7 @@ _MISSED = "could not be checkpointed: "
 
 
 class Checkpointer:
-    def __init__(self, run: "Run", job: Job, states: Sequence[Blob] = ()) -> None:
+    def __init__(self, run: "Run", job: JobEntry, states: Sequence[Blob] = ()) -> None:
         self.busy = False
         self._run = run
         self._job = job

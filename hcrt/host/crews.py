@@ -1,17 +1,16 @@
 """The host's handles on crews: starting them, keeping them warm, and ending them."""
 
 import itertools
-import os
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from hcrt.schedule.ledger import Job
-from hcrt.schedule.records import Command, Context
+from hcrt.host.spawns import spawn_commands, worker_nodes
+from hcrt.schedule.records import Command
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
-from hcrt.wire.control import Dismiss, Failed, Fence, Fenced, Gone, Hire, ModuleMessage, Output
-from hcrt.wire.environment import THREAD_VARIABLES
+from hcrt.wire.control import BarrierIn, BarrierOut, Failed, Gone, ModuleMessage, Output, Terminate
 
 if TYPE_CHECKING:
     from hcrt.host.host import Host
@@ -23,7 +22,7 @@ Key = tuple[tuple[int, ...], int, int, tuple[tuple[str, str], ...], tuple[tuple[
 
 
 class Employer(Protocol):
-    def hear(self, crew: "Crew", rank: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None: ...
+    def handle(self, crew: "Crew", rank: int, event: ModuleMessage, blobs: Sequence[Blob]) -> None: ...
 
 
 class Crew:
@@ -37,7 +36,7 @@ class Crew:
         self.present = {host.roster.ranks[node]: rank for rank, node in enumerate(nodes)}  # By launch rank.
         self.shares: list[int] = []  # The large arguments of its batch.
         self.fenced: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
-        self._send = host.courier.send
+        self._send = host.control.send
 
     def order(self, order: ModuleMessage) -> None:
         for receiver in self.present:
@@ -46,7 +45,7 @@ class Crew:
     def dismiss(self, number: int = signal.SIGTERM) -> None:
         if not self.dismissed:
             self.dismissed = True
-            self.order(Dismiss(self.id, number))
+            self.order(Terminate(self.id, number))
 
 
 class Crews:
@@ -59,7 +58,7 @@ class Crews:
         self._warm_grants: Counter[tuple[int, ...]] = Counter()
 
     def engage(
-        self, job: Job, nodes: tuple[int, ...], gpus: tuple[tuple[str, ...], ...], resumes: bool
+        self, job: JobEntry, nodes: tuple[int, ...], gpus: tuple[tuple[str, ...], ...], resumes: bool
     ) -> Crew:
         """Return a crew for a job on these nodes: a warm one if there is one, and otherwise a new one."""
         options = job.options
@@ -96,26 +95,26 @@ class Crews:
         for crew in list(self._warm.values()):
             self._retire(crew)
 
-    def hear(self, sender: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None:
-        crew = self.all.get(tidings.crew)
+    def handle(self, sender: int, event: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        crew = self.all.get(event.crew)
         if crew is None or (rank := crew.present.get(sender)) is None:
             return  # From a node that was given up for a while.
-        match tidings:
-            case Output() if tidings.job:
-                self._host.recorder.log(tidings.job, tidings.lines)
-            case Fence():
-                crew.fenced[rank] = tidings.values
+        match event:
+            case Output() if event.job:
+                self._host.recorder.log(event.job, event.lines)
+            case BarrierIn():
+                crew.fenced[rank] = event.values
                 if len(crew.fenced) == len(crew.nodes):
                     values = {key: value for put in crew.fenced.values() for key, value in put.items()}
-                    crew.order(Fenced(crew.id, values))
+                    crew.order(BarrierOut(crew.id, values))
                     crew.fenced.clear()
             case Gone():
                 del crew.present[sender]
                 if not crew.present:
                     del self.all[crew.id]
         if crew.employer:
-            crew.employer.hear(crew, rank, tidings, blobs)
-        elif isinstance(tidings, Failed | Gone):
+            crew.employer.handle(crew, rank, event, blobs)
+        elif isinstance(event, Failed | Gone):
             self._retire(crew)
 
     def lose(self, node: int) -> None:
@@ -124,8 +123,8 @@ class Crews:
         for crew in [crew for crew in self.all.values() if sender in crew.present]:
             if crew.employer:
                 crew.dismiss()
-            self.hear(sender, Gone(crew.id, True), ())
-            self._host.courier.send(sender, Dismiss(crew.id, signal.SIGKILL))  # For when it wakes.
+            self.handle(sender, Gone(crew.id, True), ())
+            self._host.control.send(sender, Terminate(crew.id, signal.SIGKILL))  # For when it wakes.
 
     def _retire(self, crew: Crew) -> None:
         if crew.key and self._warm.get(crew.key) is crew:
@@ -145,74 +144,19 @@ class Crews:
 
     def _hire(
         self,
-        job: Job,
+        job: JobEntry,
         granted: tuple[int, ...],
         gpus: tuple[tuple[str, ...], ...],
         resumes: bool,
         key: Key | None,
     ) -> Crew:
-        host, options = self._host, job.options
-        roster, context = host.roster, host.context_of(job)
-        nodes = granted[:: options.threads]
-        names = [roster.member(node).machine for node in nodes]
-        argv = job.task.argv if isinstance(job.task, Command) else ()
-        env = {
-            "HCRT_JOB": str(job.id),
-            "HCRT_SIZE": str(len(nodes)),
-            "HCRT_NODES": ",".join(map(roster.network.name, nodes)),
-            "HCRT_ATTEMPT": str(attempt_of(job)),
-            "HCRT_RESUMED": str(int(resumes)),
-        }
-        if options.launcher:  # It starts all the ranks, so it gets all that they were granted.
-            fill = {"{ranks}": str(len(nodes)), "{machines}": ",".join(names)}
-            argv = (*(_fill(word, fill) for word in options.launcher), *argv)
-            gpus = (
-                tuple(gpu for own, name in zip(gpus, names, strict=False) if name == names[0] for gpu in own),
-            )
-            nodes, names = nodes[:1], names[:1]
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        machines = [numbers[name] for name in names]
-        crew = Crew(host, next(self._ids), nodes, key if len(numbers) == 1 else None)
+        host, nodes = self._host, worker_nodes(job.options, granted)
+        on_one_machine = len({host.roster.member(node).machine for node in nodes}) == 1
+        crew = Crew(host, next(self._ids), nodes, key if on_one_machine else None)
         self.all[crew.id] = crew
-        world = "" if options.launcher else f"hcrt_{os.urandom(8).hex()}"
-        cwd, cores = folder_of(job, context), len(granted) // len(nodes)
-        for receiver, rank in crew.present.items():
-            own = [roster.member(node) for node in granted[rank * cores : (rank + 1) * cores]]
-            cpus = {cpu for member in own if member.machine == names[rank] for cpu in member.cpus}
-            settings = dict.fromkeys(THREAD_VARIABLES, str(options.threads)) if options.threads > 1 else {}
-            settings |= options.env
-            if options.gpus:
-                settings["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank])
-            hire = Hire(
-                crew.id,
-                rank,
-                machines,
-                world,
-                argv,
-                job.id if argv else 0,
-                cwd,
-                context.path,
-                options.stdin if rank == 0 else None,
-                context.env,
-                settings | env | {"HCRT_RANK": str(rank)},
-                sorted(cpus) if cores > 1 else [],
-                roster.homes.get(receiver),
-                crew.key is not None,
-                (roster.network.spec, roster.network.size),
-            )
-            host.courier.send(receiver, hire)
+        context, reusable = host.context_of(job), crew.key is not None
+        for node, spawn in spawn_commands(
+            host.roster, crew.id, job, context, granted, gpus, resumes, reusable
+        ):
+            host.order(node, spawn)
         return crew
-
-
-def attempt_of(job: Job) -> int:
-    return job.attempts + (job.state == "queued")
-
-
-def folder_of(job: Job, context: Context) -> str:
-    return os.path.join(context.cwd, job.options.cwd) if job.options.cwd else context.cwd
-
-
-def _fill(word: str, values: dict[str, str]) -> str:
-    for placeholder, value in values.items():
-        word = word.replace(placeholder, value)
-    return word

@@ -13,7 +13,7 @@ from hcrt.schedule.records import Call, Context, Ended
 from hcrt.schedule.tasks import check_task
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
-from hcrt.wire.requests import Cancel, Check, Request, Seen, Share, Stop, Submit, Surroundings, Unshare, Wait
+from hcrt.wire.requests import Cancel, Check, Request, Seen, Share, Stop, Submit, Submitter, Unshare, Wait
 
 if TYPE_CHECKING:
     from hcrt.host.host import Host
@@ -51,7 +51,7 @@ class Desk:
             self._cancels = [attempt for attempt in self._cancels if not attempt()]
 
     def flush(self) -> None:
-        if self._waits_for_all and not self._host.ledger.unfinished:
+        if self._waits_for_all and not self._host.run_state.unfinished:
             while self._waits_for_all:
                 session, ticket = self._waits_for_all.pop()
                 session.reply(ticket)
@@ -90,14 +90,14 @@ class Desk:
 
     def _submit(self, session: Session, request: Submit, blobs: Sequence[Blob]) -> int:
         host, now = self._host, time.time()
-        if request.surroundings:
-            session.context = self._context(request.surroundings)
+        if request.submitter:
+            session.context = self._context(request.submitter)
         for new in request.jobs:
             # A follower has checked already. If a node has died since, only the job concerned should fail.
             if not request.follow:
                 check_task(new.task, new.options)
                 host.scheduler.check(new.options)
-        first = len(host.ledger.jobs) + 1
+        first = len(host.run_state.jobs) + 1
         for new in request.jobs:
             job = host.scheduler.submit(now, new.task, new.options, session.context)
             if request.follow:
@@ -109,15 +109,15 @@ class Desk:
                     host.calls.await_input(call, need, session.unseen.get(need))
         return first
 
-    def _context(self, around: Surroundings) -> int:
+    def _context(self, around: Submitter) -> int:
         key = encode(around)
         if key not in self._contexts:
-            self._contexts[key] = number = max(self._host.ledger.contexts, default=0) + 1
+            self._contexts[key] = number = max(self._host.run_state.contexts, default=0) + 1
             self._host.scheduler.record(Context(time.time(), number, around.cwd, around.path, around.env))
         return self._contexts[key]
 
     def _cancel(self, session: Session, ticket: int, request: Cancel) -> None:
-        scheduler, jobs = self._host.scheduler, self._host.ledger.jobs
+        scheduler, jobs = self._host.scheduler, self._host.run_state.jobs
         undecided = self._known(request.jobs)
         ended: list[int] = []
 
@@ -134,7 +134,7 @@ class Desk:
         self._cancels.append(attempt)
 
     def _wait(self, session: Session, ticket: int, jobs: list[int]) -> None:
-        left = {job for job in self._known(jobs) if self._host.ledger.jobs[job].ended is None}
+        left = {job for job in self._known(jobs) if self._host.run_state.jobs[job].ended is None}
 
         def on_end(job: int) -> None:
             left.discard(job)
@@ -148,7 +148,7 @@ class Desk:
 
     def _known(self, jobs: list[int]) -> list[int]:
         for job in jobs:
-            if job not in self._host.ledger.jobs:
+            if job not in self._host.run_state.jobs:
                 raise Refused(f"there is no job {job}; `hcrt jobs` lists them")
         return sorted(set(jobs))
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from hcrt.schedule.ledger import Job
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.mail import Answer, Located, Lookup, Party
 
 if TYPE_CHECKING:
@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 class Directory:
     def __init__(self, host: "Host") -> None:
         self._host = host
-        self._by_name: defaultdict[str, list[Job]] = defaultdict(list)
+        self._by_name: defaultdict[str, list[JobEntry]] = defaultdict(list)
         self._indexed = 0
 
     def look_up(self, question: Lookup) -> Answer:
-        jobs, name = self._host.ledger.jobs, question.name
+        jobs, name = self._host.run_state.jobs, question.name
         for number in range(self._indexed + 1, len(jobs) + 1):
             self._by_name[jobs[number].name].append(jobs[number])
         self._indexed = len(jobs)
@@ -37,7 +37,7 @@ class Directory:
 
     def locate(self, to: Party) -> Located:
         number, rank = to
-        job = self._host.ledger.jobs.get(number)
+        job = self._host.run_state.jobs.get(number)
         if job is None:
             return Located(to, error=f"there is no job {number}; `hcrt jobs` lists them")
         if job.ended is not None:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from hcrt.fabric.courier import CONTROL_CHANNEL, Courier
+from hcrt.fabric.control import CONTROL_CHANNEL, ControlChannel
 from hcrt.fabric.links import Links
 from hcrt.host.calls import Calls
 from hcrt.host.crews import Crews
@@ -17,19 +17,19 @@ from hcrt.host.run import Run
 from hcrt.host.shares import Shares
 from hcrt.host.watch import Watch
 from hcrt.schedule import commands
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Call, Context, Ended, Launched, Site
 from hcrt.schedule.scheduler import Scheduler
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
-from hcrt.wire.control import Beat, FaultView, ModuleMessage, NodeNews, Probed, Quit, Tidings, Want
+from hcrt.wire.control import Beat, FaultView, ModuleMessage, NodeEvent, NodeNews, Probed, Quit, Want
 from hcrt.wire.loop import Callback, Loop, Timer
 from hcrt.wire.mail import ForHost
 from hcrt.wire.requests import Message, Settings
 from hcrt.wire.roster import Roster
 
 # Batch systems commonly allow 30 s between SIGTERM and SIGKILL.
-_CHECKPOINT_PATIENCE, _CREW_PATIENCE = 20.0, 5.0
+_CHECKPOINT_TIMEOUT, _CREW_TIMEOUT = 20.0, 5.0
 _NO_RESUMING = ("done", "cancelled")
 
 
@@ -43,13 +43,13 @@ class Host:
         self.recorder = recorder
         self.stopping = ""  # Why, once it is.
         self.runs: dict[int, Run] = {}
-        self.courier = Courier(links, roster.nearby, Tidings, self._hear)
-        self.ledger = recorder.journal.replay()
+        self.control = ControlChannel(links, roster.nearby, NodeEvent, self._handle)
+        self.run_state = recorder.journal.replay()
         members = {node: roster.member(node) for node in roster.ranks}
         sites = [Site(node, member.machine, member.pid, member.gpus) for node, member in members.items()]
         now, network = time.time(), roster.network
         launched = Launched(now, network.spec, settings.allocator, settings.queue, sites, settings.preload)
-        self.scheduler = Scheduler(self.ledger, launched)
+        self.scheduler = Scheduler(self.run_state, launched)
         if settings.reopen_failed:
             self.scheduler.reopen_failed(now)
         self.calls = Calls(self)
@@ -90,13 +90,13 @@ class Host:
         for run in self.runs.values():
             if not run.is_saving:
                 run.halt("the launch is stopping")
-        self._run_until(lambda: not any(run.is_saving for run in self.runs.values()), _CHECKPOINT_PATIENCE)
+        self._run_until(lambda: not any(run.is_saving for run in self.runs.values()), _CHECKPOINT_TIMEOUT)
         for run in self.runs.values():
             run.halt("the launch is stopping")
         self.crews.retire_warm()
         self._network_log.tally()
         self._run_until(
-            lambda: not (self.crews.all or self.runs or self._network_log.untallied), _CREW_PATIENCE
+            lambda: not (self.crews.all or self.runs or self._network_log.untallied), _CREW_TIMEOUT
         )
         self._network_log.flush()
         self.scheduler.stop(time.time(), self.stopping)
@@ -107,10 +107,10 @@ class Host:
         self.stopping = self.stopping or reason
 
     def order(self, node: int, order: Message, blobs: Sequence[Blob] = ()) -> None:
-        self.courier.send(self.roster.ranks[node], order, blobs)
+        self.control.send(self.roster.ranks[node], order, blobs)
 
-    def context_of(self, job: Job) -> Context:
-        return self.ledger.contexts.get(job.context, self._own_context)
+    def context_of(self, job: JobEntry) -> Context:
+        return self.run_state.contexts.get(job.context, self._own_context)
 
     def node_down(self, node: int, reason: str, for_good: bool) -> None:
         for run in self.runs.values():
@@ -133,20 +133,20 @@ class Host:
         for node in self.roster.ranks.keys() - {news.node}:
             self.order(node, news)
 
-    def _hear(self, rank: int, tidings: Message, blobs: Sequence[Blob]) -> None:
+    def _handle(self, rank: int, event: Message, blobs: Sequence[Blob]) -> None:
         if rank in self.watch.silent:
             self.watch.heard_again(rank)
-        match tidings:
+        match event:
             case ModuleMessage():
-                self.crews.hear(rank, tidings, blobs)
+                self.crews.handle(rank, event, blobs)
             case Beat() | FaultView():
-                self._network_log.hear(self.roster.nodes[rank], tidings)
+                self._network_log.handle(self.roster.nodes[rank], event)
             case Want():
-                self.shares.resend(tidings.share, self.roster.nodes[rank])
+                self.shares.resend(event.share, self.roster.nodes[rank])
             case ForHost():
-                self._post_office.hear(rank, tidings, blobs)
+                self._post_office.handle(rank, event, blobs)
             case Probed():
-                self.desk.steering.probed(self.roster.nodes[rank], tidings)
+                self.desk.steering.probed(self.roster.nodes[rank], event)
 
     def _settle(self) -> None:
         self.desk.before_planning()
@@ -189,9 +189,9 @@ class Host:
                     if record.state in _NO_RESUMING:
                         recorder.discard_checkpoints(record.id)
 
-    def _run_until(self, condition: Callback, patience: float) -> None:
+    def _run_until(self, condition: Callback, timeout: float) -> None:
         expired: list[bool] = []
-        timer = self.loop.after(patience, lambda: expired.append(True))
+        timer = self.loop.after(timeout, lambda: expired.append(True))
         self.loop.run(until=lambda: expired or condition())
         timer.cancel()
 
@@ -201,7 +201,7 @@ def dismiss_nodes(loop: Loop, links: Links, roster: Roster) -> None:
     links.listen(CONTROL_CHANNEL, lambda *_: None)
     for rank in roster.nodes:
         links.send(rank, CONTROL_CHANNEL, encode(Quit()))
-    deadline = time.monotonic() + _CREW_PATIENCE
+    deadline = time.monotonic() + _CREW_TIMEOUT
     while (loop.poller() == 0 or not links.flushed) and time.monotonic() < deadline:
         time.sleep(0.001)
 

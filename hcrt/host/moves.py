@@ -34,8 +34,8 @@ from hcrt.wire.control import (
 if TYPE_CHECKING:
     from hcrt.host.host import Host
 
-_PATIENCE = 60.0  # For a crew to start, for the ranks to meet, and for the new ones to get back to the loop.
-_HURRIED_PATIENCE = 8.0  # For the ranks to meet while a queued job waits.
+_TIMEOUT = 60.0  # For a crew to start, for the ranks to meet, and for the new ones to get back to the loop.
+_HURRIED_TIMEOUT = 8.0  # For the ranks to meet while a queued job waits.
 _SLOWEST_RATE = 10e6  # Bytes a second that a state is allowed for being opened.
 
 
@@ -49,7 +49,7 @@ class Migration:
         self._successors: dict[Run, Crew] = {}
         self._pauses: list[Pause] = []
         self._paused_at = 0.0
-        self._timer = host.loop.after(_PATIENCE, lambda: self.abort("the new crew did not start in time"))
+        self._timer = host.loop.after(_TIMEOUT, lambda: self.abort("the new crew did not start in time"))
         self._waiting = 0  # The successors' ranks that are ready for a state.
         self._unprepared: set[tuple[Crew, int]] = set()
         runs = [host.runs.get(transfer.grant.id) for transfer in move.transfers]
@@ -60,8 +60,8 @@ class Migration:
             self._engage(run)
         self._ranks = self._to_restore = sum(len(crew.nodes) for crew in self._successors.values())
 
-    def hear(self, crew: Crew, rank: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None:
-        match tidings:
+    def handle(self, crew: Crew, rank: int, event: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        match event:
             case Waiting():
                 self._waiting += 1
                 if self._waiting == self._ranks:
@@ -76,11 +76,11 @@ class Migration:
             case Report(idle=True, outcomes=b"") if crew.used:  # A file that it had imported has changed.
                 self._host.crews.lay_off(crew, keep=False)
                 self._engage(next(run for run, successor in self._successors.items() if successor is crew))
-            case Report() if tidings.outcomes or tidings.idle:
-                errors = (outcome.error for outcome in unspool(tidings.outcomes))
+            case Report() if event.outcomes or event.idle:
+                errors = (outcome.error for outcome in unspool(event.outcomes))
                 self.abort(f"entered again, rank {rank} {next(errors, '') or 'did not get back to its loop'}")
             case Failed():
-                self.abort(f"entered again, rank {rank} {tidings.cause}")
+                self.abort(f"entered again, rank {rank} {event.cause}")
             case Gone():
                 self.abort(f"entered again, rank {rank} did not get back to its loop")
 
@@ -121,8 +121,8 @@ class Migration:
     def _pause(self) -> None:
         # Ranks that seldom talk can be hours apart, and the targets lie idle until they have met.
         step = max(run.pace.step_seconds for run in self._successors if run.pace)
-        patience = _HURRIED_PATIENCE if self._move.awaited else _PATIENCE
-        self._allow(patience + 3 * step, "its slowest rank did not catch up with its fastest")
+        timeout = _HURRIED_TIMEOUT if self._move.awaited else _TIMEOUT
+        self._allow(timeout + 3 * step, "its slowest rank did not catch up with its fastest")
         self._paused_at = time.monotonic()
         for run in self._successors:
             if run.pause:
@@ -138,9 +138,7 @@ class Migration:
     def _await_restoring(self) -> None:
         size = max(saved.size for pause in self._pauses for saved, _ in pause.saves.values())
         prelude = max(run.pace.prelude_seconds for run in self._successors if run.pace)
-        self._allow(
-            _PATIENCE + 3 * prelude + size / _SLOWEST_RATE, "entered again, it did not reach its loop"
-        )
+        self._allow(_TIMEOUT + 3 * prelude + size / _SLOWEST_RATE, "entered again, it did not reach its loop")
         self._commit_if_ready()
 
     def _commit_if_ready(self) -> None:

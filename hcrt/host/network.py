@@ -27,21 +27,21 @@ class NetworkLog:
         for node in self.untallied:
             self._host.order(node, Tally())
 
-    def hear(self, node: int, tidings: Beat | FaultView) -> None:
-        if isinstance(tidings, FaultView):
+    def handle(self, node: int, event: Beat | FaultView) -> None:
+        if isinstance(event, FaultView):
             # Only the word of a link's own ends counts: a node that is cut off knows nothing of the others.
-            lost = set(tidings.nodes).intersection(self._host.roster.network.neighbours(node))
-            self._broken[node] = {ends for ends in tidings.links if node in ends} | {
+            lost = set(event.nodes).intersection(self._host.roster.network.neighbours(node))
+            self._broken[node] = {ends for ends in event.links if node in ends} | {
                 link(node, n) for n in lost
             }
             self._record_faults()
             return
-        if tidings.last:
+        if event.last:
             self.untallied.discard(node)
-        if tidings.sent:
+        if event.sent:
             if not self._traffic:
                 self._host.loop.after(_TRAFFIC_PERIOD, self.flush)
-            self._traffic[node].update(tidings.sent)
+            self._traffic[node].update(event.sent)
 
     def lose(self, node: int) -> None:
         self._broken.pop(node, None)
@@ -56,5 +56,5 @@ class NetworkLog:
     def _record_faults(self) -> None:
         is_up = self._host.watch.is_up  # The links of a node that is down are no further faults.
         links = {ends for broken in self._broken.values() for ends in broken if all(map(is_up, ends))}
-        if links != self._host.ledger.faults:
+        if links != self._host.run_state.faults:
             self._host.scheduler.record(Faulted(time.time(), tuple(sorted(links))))

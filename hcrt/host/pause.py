@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hcrt.host.run import Run
 
 # A pause is given up when no rank has finished a step for this long, plus a few of its usual steps.
-_PATIENCE, _PATIENCE_IN_STEPS = 5.0, 3
+_TIMEOUT, _TIMEOUT_IN_STEPS = 5.0, 3
 _serials = itertools.count(1)
 
 
@@ -37,20 +37,20 @@ class Pause:
         self._on_held, self._on_saved, self._on_abort = on_held, on_saved, on_abort
         self._serial = next(_serials)
         self._holding: set[int] = set()
-        self._patience = _PATIENCE + _PATIENCE_IN_STEPS * run.pace.step_seconds
+        self._timeout = _TIMEOUT + _TIMEOUT_IN_STEPS * run.pace.step_seconds
         self._progressed = time.monotonic()
-        self._timer = run.host.loop.after(self._patience, self._check_progress)
+        self._timer = run.host.loop.after(self._timeout, self._check_progress)
         self._crew.order(HoldAt(self._crew.id, self._serial, 0))
 
-    def hear(self, rank: int, tidings: Position | Saved, blobs: Sequence[Blob]) -> None:
-        if tidings.pause != self._serial:
+    def handle(self, rank: int, event: Position | Saved, blobs: Sequence[Blob]) -> None:
+        if event.pause != self._serial:
             return
-        if isinstance(tidings, Position):
-            self._on_position(rank, tidings)
-        elif tidings.error:
-            self.abort(f"rank {rank} {tidings.error}")
+        if isinstance(event, Position):
+            self._on_position(rank, event)
+        elif event.error:
+            self.abort(f"rank {rank} {event.error}")
         else:
-            self.saves[rank] = tidings, blobs
+            self.saves[rank] = event, blobs
             if len(self.saves) == len(self._crew.nodes):
                 self._on_saved()
 
@@ -88,11 +88,11 @@ class Pause:
                 self._on_held()
 
     def _check_progress(self) -> None:
-        left = self._progressed + self._patience - time.monotonic()
+        left = self._progressed + self._timeout - time.monotonic()
         if left > 0:
             self._timer = self._run.host.loop.after(left, self._check_progress)
         else:
             # Which of them hangs, and which only wait for it, cannot be told from here.
             late = sorted(set(range(len(self._crew.nodes))) - self._holding)
             listed = ", ".join(map(str, late[:8])) + ", ..." * (len(late) > 8)
-            self.abort(f"a step did not end in {self._patience:.0f} s, on rank {listed}")
+            self.abort(f"a step did not end in {self._timeout:.0f} s, on rank {listed}")

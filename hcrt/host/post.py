@@ -20,17 +20,17 @@ class PostOffice:
         self._stalls = Stalls(host)
         self._bequests = Bequests(host, self._directory)
 
-    def hear(self, rank: int, tidings: ForHost, blobs: Sequence[Blob]) -> None:
+    def handle(self, rank: int, event: ForHost, blobs: Sequence[Blob]) -> None:
         node = self._host.roster.nodes[rank]
-        match tidings:
+        match event:
             case Locate():
-                self._host.order(node, self._directory.locate(tidings.to))
+                self._host.order(node, self._directory.locate(event.to))
             case Lookup():
-                self._host.order(node, self._directory.look_up(tidings))
+                self._host.order(node, self._directory.look_up(event))
             case Stalled():
-                self._stalls.hear(node, tidings)
+                self._stalls.handle(node, event)
             case Bequest():
-                self._bequests.keep(node, tidings, blobs)
+                self._bequests.keep(node, event, blobs)
 
     def close(self) -> None:
         self._bequests.discard_ended()

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Record
+from hcrt.schedule.state import JobEntry
 from hcrt.store import checkpoints, logs
 from hcrt.store.journal import Journal
 from hcrt.store.rundir import RunDirectory
@@ -64,7 +64,7 @@ class Recorder:
                 self._unsynced.append(self.rundir.result(job))
         return msgspec.json.decode(summary)
 
-    def read_checkpoint(self, job: Job) -> list[Blob] | None:
+    def read_checkpoint(self, job: JobEntry) -> list[Blob] | None:
         if job.id not in self._checkpointed or job.checkpoint is None:
             return None
         return checkpoints.read_newest(self.rundir.checkpoints(job.id))

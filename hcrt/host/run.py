@@ -10,12 +10,12 @@ from hcrt.host.checkpoints import Checkpointer
 from hcrt.host.crews import Crew
 from hcrt.host.stragglers import Stragglers
 from hcrt.schedule.commands import Grant
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Command, Function
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
+    BarrierIn,
     Failed,
-    Fence,
     Gone,
     Joined,
     ModuleMessage,
@@ -62,7 +62,7 @@ class Run:
     def __init__(self, host: "Host", grant: Grant) -> None:
         self.host = host
         self.grant = grant
-        self.job: Job | None = None  # The one that is known to be running.
+        self.job: JobEntry | None = None  # The one that is known to be running.
         self.pace: Pace | None = None
         self.pause: Pause | None = None
         self.migration: Migration | None = None
@@ -73,7 +73,7 @@ class Run:
         self._seen: tuple[int, float] = 0, 0.0  # The latest job that a node saw running, and since when.
         self._idle = 0
         self._keep_crew = True
-        jobs = [host.ledger.jobs[job] for job in grant.jobs]
+        jobs = [host.run_state.jobs[job] for job in grant.jobs]
         self.is_command = isinstance(jobs[0].task, Command)
         states = host.recorder.read_checkpoint(jobs[0])
         self.crew, count = self.engage(jobs, grant.nodes, resumes=states is not None)
@@ -90,7 +90,7 @@ class Run:
         if self.is_command:
             self._begin(jobs[0], time.time())
 
-    def engage(self, jobs: Sequence[Job], nodes: tuple[int, ...], resumes: bool) -> tuple[Crew, int]:
+    def engage(self, jobs: Sequence[JobEntry], nodes: tuple[int, ...], resumes: bool) -> tuple[Crew, int]:
         """Set a crew to work on these jobs, and return it with the number of them that it took."""
         crew = self.host.crews.engage(jobs[0], nodes, self.grant.gpus, resumes)
         return crew, 1 if self.is_command else self.host.calls.assign(crew, jobs, resumes)
@@ -129,28 +129,28 @@ class Run:
             self._failure = failure
             self.halt("the job failed")
 
-    def hear(self, crew: Crew, rank: int, tidings: ModuleMessage, blobs: Sequence[Blob]) -> None:
-        match tidings:
+    def handle(self, crew: Crew, rank: int, event: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        match event:
             case Report():
-                self._on_report(rank, tidings, blobs)
+                self._on_report(rank, event, blobs)
             case Output():
-                if OPEN_MPI_GUARD.encode() in tidings.lines:
-                    self.blame(tidings.job, _OPEN_MPI, 1)
+                if OPEN_MPI_GUARD.encode() in event.lines:
+                    self.blame(event.job, _OPEN_MPI, 1)
             case Failed():
                 # A warm worker that died between jobs is no job's fault, but one that never started is.
-                job = tidings.job if tidings.job in self._batch or crew.used else self._batch[0]
-                self.blame(job, f"rank {rank} {tidings.cause}", tidings.exit_code)
+                job = event.job if event.job in self._batch or crew.used else self._batch[0]
+                self.blame(job, f"rank {rank} {event.cause}", event.exit_code)
             case Gone() if not crew.present:
                 in_doubt = self._failure and self._failure.came_from_outside
                 self.host.loop.after(_SIGNAL_DOUBT if in_doubt else 0, self._conclude)
-            case Gone() | Joined() | Returned() | Fence() if len(crew.nodes) > 1 and self.is_command:
-                self._watch_stragglers().hear(rank, tidings)
-            case Pace() if self.job and self.job.id == tidings.job:
-                self._on_pace(self.job, tidings)
+            case Gone() | Joined() | Returned() | BarrierIn() if len(crew.nodes) > 1 and self.is_command:
+                self._watch_stragglers().handle(rank, event)
+            case Pace() if self.job and self.job.id == event.job:
+                self._on_pace(self.job, event)
             case Position() | Saved() if self.pause:
-                self.pause.hear(rank, tidings, blobs)
+                self.pause.handle(rank, event, blobs)
             case Prepared() if self.migration:
-                self.migration.hear(crew, rank, tidings, blobs)
+                self.migration.handle(crew, rank, event, blobs)
             case Restored() if self.checkpointer:
                 self.checkpointer.restored(rank)
 
@@ -183,18 +183,18 @@ class Run:
         elif self._outcomes and not self.is_command:
             head = next(iter(self._outcomes))
             if self.job is None and self._seen[0] == head:
-                self._begin(self.host.ledger.jobs[head], self._seen[1])
+                self._begin(self.host.run_state.jobs[head], self._seen[1])
             if self.job and self._outcomes[self.job.id]:
                 self._watch_stragglers().have_returned(self._outcomes[self.job.id])
 
-    def _begin(self, job: Job, since: float) -> None:
+    def _begin(self, job: JobEntry, since: float) -> None:
         self.job = job
         self.host.scheduler.began(since, self.grant.id, job.id)
         self.host.desk.announce_start(job.id)
         if limit := job.options.timeout:
             self._deadline = self.host.loop.after(since + limit - time.time(), lambda: self._time_out(job))
 
-    def _time_out(self, job: Job) -> None:
+    def _time_out(self, job: JobEntry) -> None:
         note = f"; {self._stragglers.note}" if self._stragglers and self._stragglers.note else ""
         self._fail(
             Failure(job.id, "timeout", f"it reached its time limit of {job.options.timeout:g} s{note}")
@@ -209,14 +209,14 @@ class Run:
             return
         ended = first.ended if len(ranks) == 1 else max(outcome.ended for outcome, _ in ranks.values())
         host.scheduler.began(first.began, self.grant.id, job)
-        if isinstance(host.ledger.jobs[job].task, Function):
+        if isinstance(host.run_state.jobs[job].task, Function):
             result = host.recorder.store_result(job, first.summary, value)
             host.scheduler.finished(ended, self.grant.id, job, "done", "", 0, result, bool(value))
         else:
             host.calls.succeeded(job, [ranks[rank][1] for rank in range(len(ranks))])
             host.scheduler.finished(ended, self.grant.id, job, "done", "", 0)
 
-    def _on_pace(self, job: Job, pace: Pace) -> None:
+    def _on_pace(self, job: JobEntry, pace: Pace) -> None:
         self.pace = pace
         if not self.can_pause:
             self.host.scheduler.pinned(job.id)
@@ -261,7 +261,7 @@ class Run:
             host.scheduler.finished(
                 now, self.grant.id, failure.job, failure.state, failure.reason, failure.exit_code
             )
-            if host.ledger.jobs[failure.job].state == "failed":
+            if host.run_state.jobs[failure.job].state == "failed":
                 host.calls.values[failure.job] = [failure.error]
                 if not failure.came_from_outside:  # They may hold the cause.
                     host.recorder.discard_checkpoints(failure.job)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _PERIOD, _STALE = 0.5, 3.0
 # Time for letters in flight to arrive, and for a client to submit its next job. The sender of a rank's very
 # first letter may still have to be typed in.
-_PATIENCE, _FIRST_PATIENCE = 10.0, 60.0
+_TIMEOUT, _FIRST_TIMEOUT = 10.0, 60.0
 
 
 class _Wait(NamedTuple):
@@ -32,7 +32,7 @@ class Stalls:
         self._scene: object = None
         self._changed = 0.0  # When a job or a rank last came or went.
 
-    def hear(self, node: int, report: Stalled) -> None:
+    def handle(self, node: int, report: Stalled) -> None:
         self._waits[report.asker] = _Wait(node, time.monotonic(), report)
         self._timer = self._timer or self._host.loop.after(0, self._review)
 
@@ -45,11 +45,11 @@ class Stalls:
             job = run.job.id if run.job else 0
             returned.update((job, rank) for rank in run.returned)
             present.update((job, rank) for rank in range(len(run.crew.nodes)))
-        scene = len(host.ledger.jobs), host.ledger.unfinished, present, returned
+        scene = len(host.run_state.jobs), host.run_state.unfinished, present, returned
         if scene != self._scene:
             self._scene, self._changed = scene, now
         starved = {party: wait for party, wait in self._waits.items() if _is_starved(wait.report)}
-        deadlock = now - self._changed >= _PATIENCE and present - returned <= starved.keys()
+        deadlock = now - self._changed >= _TIMEOUT and present - returned <= starved.keys()
         for party, (node, _, report) in starved.items():
             if why := self._deserted(report, returned) or (deadlock and self._deadlocked(report)):
                 host.order(node, Answer(report.crew, report.serial, error=why))
@@ -60,7 +60,7 @@ class Stalls:
         """Say why the rank waits in vain, whatever other jobs may still do."""
         if report.peer:
             return f"rank {report.peer[1]} has returned" if report.peer in returned else ""
-        writers = [self._host.ledger.jobs[job] for job in report.writers]
+        writers = [self._host.run_state.jobs[job] for job in report.writers]
         if all(job.ended is not None for job in writers):
             for job in writers:
                 if job.state != "done":
@@ -68,7 +68,7 @@ class Stalls:
         return ""
 
     def _deadlocked(self, report: Stalled) -> str:
-        if self._host.ledger.unfinished > len(self._host.ledger.running):
+        if self._host.run_state.unfinished > len(self._host.run_state.running):
             return "every running rank waits, and no queued job can start before one ends: use a larger cube"
         if report.peer:
             return "every running rank waits"
@@ -76,4 +76,4 @@ class Stalls:
 
 
 def _is_starved(report: Stalled) -> bool:
-    return report.seconds >= (_PATIENCE if report.peer or report.writers else _FIRST_PATIENCE)
+    return report.seconds >= (_TIMEOUT if report.peer or report.writers else _FIRST_TIMEOUT)

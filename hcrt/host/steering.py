@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from hcrt.errors import Refused
 from hcrt.host.moves import Migration
 from hcrt.host.sessions import Session
-from hcrt.schedule.ledger import Job
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.control import Inject, Probe, Probed
 from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Request
 
@@ -33,7 +33,7 @@ class Steering:
             case Migrate():
                 self._migrate(session, ticket, request, time.monotonic() + _SETTLING)
             case Compact():
-                self._compact(session, ticket, list(self._host.ledger.running.values()))
+                self._compact(session, ticket, list(self._host.run_state.running.values()))
             case Drain(undo=True):
                 self._host.scheduler.undrain(time.time(), network.parse_node(request.node))
                 session.reply(ticket)
@@ -90,7 +90,7 @@ class Steering:
 
     def _migrate(self, session: Session, ticket: int, request: Migrate, give_up: float) -> None:
         host = self._host
-        job = host.ledger.jobs.get(request.job)
+        job = host.run_state.jobs.get(request.job)
         unsettled = (
             job
             and job.ended is None
@@ -120,7 +120,7 @@ class Steering:
         """Whether some nodes that are shown as free are still held, while an ended job's workers go."""
         return any(not run.grant.jobs for run in self._host.runs.values())
 
-    def _compact(self, session: Session, ticket: int, running: list[Job]) -> None:
+    def _compact(self, session: Session, ticket: int, running: list[JobEntry]) -> None:
         scheduler, now = self._host.scheduler, time.time()
         new = [job for job in running if job.state == "running" and now < (job.started or 0) + _SETTLING]
         if any(job.id not in scheduler.mover.mobile for job in new):
@@ -145,8 +145,8 @@ class Steering:
         host.scheduler.drain(time.time(), node)
 
         def answer_when_still() -> None:
-            job = host.ledger.holders.get(node)
-            if job and host.ledger.jobs[job].state == "moving":
+            job = host.run_state.holders.get(node)
+            if job and host.run_state.jobs[job].state == "moving":
                 host.loop.after(_RETRY, answer_when_still)
             else:
                 session.reply(ticket, job)

@@ -11,7 +11,7 @@ from hcrt.wire.loop import Timer
 if TYPE_CHECKING:
     from hcrt.host.run import Run
 
-_PATIENCE = 0.5
+_TIMEOUT = 0.5
 
 
 class Stragglers:
@@ -24,12 +24,12 @@ class Stragglers:
         self._deserters: list[int] = []  # They exited with code 0, but never finalised MPI.
         self._timer: Timer | None = None
 
-    def hear(self, rank: int, tidings: ModuleMessage) -> None:
-        if isinstance(tidings, Joined):
+    def handle(self, rank: int, event: ModuleMessage) -> None:
+        if isinstance(event, Joined):
             self._joined.add(rank)
-        elif isinstance(tidings, Gone | Returned):
+        elif isinstance(event, Gone | Returned):
             self.returned.add(rank)
-        if isinstance(tidings, Gone) and not tidings.finalised:
+        if isinstance(event, Gone) and not event.finalised:
             self._deserters.append(rank)
         self._review_soon()
 
@@ -43,7 +43,7 @@ class Stragglers:
 
     def _review_soon(self) -> None:
         if self._timer is None and (self.returned or self._run.crew.fenced or self.note):
-            self._timer = self._run.host.loop.after(_PATIENCE, self._review)
+            self._timer = self._run.host.loop.after(_TIMEOUT, self._review)
 
     def _review(self) -> None:
         self._timer = None
@@ -59,7 +59,7 @@ class Stragglers:
         others = waiting - returned
         note = f"{_ranks(returned, 'has', 'have')} returned, and {_ranks(others, 'has', 'have')} not"
         note = note if returned and others else ""
-        if note != self.note and run.host.ledger.jobs[self._job].state == "running":
+        if note != self.note and run.host.run_state.jobs[self._job].state == "running":
             self.note = note
             run.host.scheduler.record(Noted(time.time(), self._job, note))
 

@@ -64,7 +64,7 @@ class Watch:
             os.close(pidfd)
         self.silent.discard(rank)
         self.dead.add(rank)
-        self._host.courier.forget(rank)
+        self._host.control.forget(rank)
         self._declare_dead(rank, for_good=False)
         self._host.loop.after(_MOURNING, partial(self._declare_dead, rank, for_good=True))
 

@@ -11,7 +11,7 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel, LoopChannel
 from hcrt.wire.environment import own_environment, with_job_defaults
 from hcrt.wire.loop import Loop
-from hcrt.wire.spawning import FENCE, SERVER_FD, Exited, Preload, Preloaded, Signal, Spawn, Unfence
+from hcrt.wire.spawning import FENCE, SERVER_FD, Exited, Fork, Preload, Preloaded, Signal, Unfence
 
 
 class ForkServer:
@@ -39,7 +39,7 @@ class ForkServer:
     def attach(self, loop: Loop, on_exit: Callable[[Exited], None]) -> None:
         self._channel = LoopChannel(loop, self._socket, Exited, lambda exited, _: on_exit(exited), self._lost)
 
-    def send(self, message: Spawn | Signal | Unfence, descriptors: Sequence[int] = ()) -> None:
+    def send(self, message: Fork | Signal | Unfence, descriptors: Sequence[int] = ()) -> None:
         """The descriptors are closed once they are sent."""
         self._channel.send(message, [Blob(fd, 0) for fd in descriptors])
 

@@ -23,13 +23,13 @@ from hcrt.wire.spawning import (
     SERVER_FD,
     Descriptors,
     Exited,
+    Fork,
     Preload,
     Preloaded,
     Signal,
-    Spawn,
     Unfence,
 )
-from hcrt.worker import exits, sources
+from hcrt.worker import exits, preload, sources
 
 
 class _Memory(msgspec.Struct):
@@ -44,7 +44,7 @@ class Server:
     def __init__(self, memory: _Memory) -> None:
         self._memory = memory
         self._workers = memory.workers
-        self._channel = Channel(socket.socket(fileno=SERVER_FD), Preload | Spawn | Signal | Unfence)
+        self._channel = Channel(socket.socket(fileno=SERVER_FD), Preload | Fork | Signal | Unfence)
         self._programs = Programs()
         self._warm = False
         self._preload_error = ""
@@ -97,9 +97,9 @@ class Server:
                 case Unfence():
                     self._take_signals()  # The signal that this answers may not have been looked at yet.
                     self._memory.fenced = False
-                case Spawn() if self._memory.fenced:
+                case Fork() if self._memory.fenced:
                     self._channel.send(Exited(request.hire.crew, -signal.SIGKILL))
-                case Spawn():
+                case Fork():
                     program = self._choose(request)
                     if not (pid := os.fork()):
                         self._channel.socket.detach()
@@ -112,7 +112,7 @@ class Server:
             if not self._channel.buffered:
                 return None
 
-    def _choose(self, request: Spawn) -> Program:
+    def _choose(self, request: Fork) -> Program:
         """A server that only ever starts other programs stays small, and so forks faster."""
         if (program := self._programs.choose(request, forkable=True)).argv is None:
             self._warm_up()
@@ -128,7 +128,7 @@ class Server:
         if self._memory.preload and self._memory.preload.modules:
             system.die_with_parent(not self._workers)  # An import that hangs would not see the node go.
             self._channel.socket.send(b"")  # Raises if it has gone already.
-            self._preload_error = _preload(self._memory.preload)
+            self._preload_error = preload.load(self._memory.preload.modules, self._memory.preload.path)
             system.die_with_parent(False)
         gc.freeze()  # Or each worker's collections would copy every page that holds an object.
         gc.enable()
@@ -163,27 +163,6 @@ class Server:
     @staticmethod
     def _signal(pid: int, number: int) -> None:
         (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, number)
-
-
-def _preload(request: Preload) -> str:
-    """Import the user's modules, and return what is wrong with them."""
-    path = sys.path[:]
-    sys.path[:0] = request.path
-    sys.modules["mpi4py.MPI"] = None  # type: ignore[assignment]  # Makes importing it fail.
-    try:
-        for name in request.modules:
-            importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ImportError) and error.name in ("mpi4py", "mpi4py.MPI"):
-            return (
-                f'cannot preload "{name}": it imports mpi4py.MPI, which would make every rank a job of its '
-                "own; leave it out, and preload the libraries that it uses"
-            )
-        return f'cannot preload "{name}": {type(error).__name__}: {error}'
-    finally:
-        del sys.modules["mpi4py.MPI"]
-        sys.path[:] = path
-    return ""
 
 
 def serve(memory: str = "{}") -> Callable[[], None]:

@@ -18,27 +18,28 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel
 from hcrt.wire.control import (
     NEVER,
+    BarrierOut,
     Batch,
-    Dismiss,
     Failed,
-    Fenced,
     Gone,
-    Hire,
     HoldAt,
     ModuleMessage,
+    NodeEvent,
     Output,
     Pace,
     Prepare,
+    Recall,
     Report,
     Save,
     Saved,
-    Tidings,
+    Spawn,
+    Terminate,
 )
 from hcrt.wire.environment import with_job_defaults
 from hcrt.wire.loop import Timer
 from hcrt.wire.mail import Post, Taken
 from hcrt.wire.requests import Message
-from hcrt.wire.spawning import Descriptors, Signal, Spawn
+from hcrt.wire.spawning import Descriptors, Fork, Signal
 
 if TYPE_CHECKING:
     from hcrt.node.node import Node
@@ -51,7 +52,7 @@ _SIGNAL_GRACE, _EXIT_GRACE = 0.3, 3.0
 
 
 class Module:
-    def __init__(self, node: "Node", hire: Hire) -> None:
+    def __init__(self, node: "Node", hire: Spawn) -> None:
         self.node = node
         self.hire = hire
         self.crew = hire.crew
@@ -62,8 +63,8 @@ class Module:
         page[slots.JOB] = hire.job
         channel, their_channel = socket.socketpair()
         pmi, their_pmi = socket.socketpair()
-        self.channel = LoopChannel(node.loop, channel, Tidings, self._hear, lambda: None)
-        self._pmi = PmiService(node.loop, pmi, hire, node.hardware, self._hear)
+        self.channel = LoopChannel(node.loop, channel, NodeEvent, self._handle, lambda: None)
+        self._pmi = PmiService(node.loop, pmi, hire, node.hardware, self._handle)
         self._safe_points = SafePoints(self)
         self._stdout = OutputPipe(hire.rank, "o", page, self._send_output)
         self._stderr = OutputPipe(hire.rank, "e", page, self._send_output)
@@ -88,7 +89,7 @@ class Module:
         )
         base_env = node.forks.environment if hire.base_env is None else hire.base_env
         bare = replace(hire, base_env=None, env={})
-        node.forks.send(Spawn(bare, with_job_defaults(base_env | hire.env)), descriptors)
+        node.forks.send(Fork(bare, with_job_defaults(base_env | hire.env)), descriptors)
         self.channel.send(bare)
         self._watch_output()
         if hire.argv:
@@ -100,9 +101,11 @@ class Module:
                 self.node.shares.when_held(order.shares, lambda held: self._start(order, held))
             case Batch():
                 self._start(order, ())
-            case Dismiss():
+            case Recall():
+                self._look_now(recalled=True)
+            case Terminate():
                 self._dismiss(order.signal)
-            case Fenced():
+            case BarrierOut():
                 self._pmi.fenced(order.values)
             case HoldAt():
                 self._safe_points.hold_at(order)
@@ -150,31 +153,31 @@ class Module:
         self.channel.send(batch, shares)
         self._look_again(_FIRST_LOOK)
 
-    def _hear(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
-        match tidings:
+    def _handle(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
+        match event:
             case Report():
-                if tidings.idle and self._look_timer:
+                if event.idle and self._look_timer:
                     self._look_timer.cancel()
                     self._take_back_tickets()
                     self._seen_running = 0
-                self._report(tidings, blobs)
+                self._report(event, blobs)
             case Failed(crew=0):  # A script's own account, which its abort or exit will bear out.
-                self._failure = tidings
+                self._failure = event
             case Failed():
-                self._fail(self._failure or tidings)
+                self._fail(self._failure or event)
             case Post():
-                self.node.outbox.post(self.channel, tidings, blobs)
+                self.node.outbox.post(self.channel, event, blobs)
             case Taken():
-                self.node.inbox.taken(self.crew, tidings)
+                self.node.inbox.taken(self.crew, event)
             case Pace():  # The job has entered its first loop, which the host should know at once.
                 self._look_now()
             case Saved():  # All that it has written must reach the log before its successor writes.
                 for pipe in self._open_pipes:
                     pipe.read()
                     pipe.flush()
-                self._safe_points.saved(tidings, blobs)
+                self._safe_points.saved(event, blobs)
             case _:
-                self.node.tell(tidings)
+                self.node.tell(event)
 
     def _fail(self, failure: Failed) -> None:
         self.node.tell(replace(failure, crew=self.crew, job=self.page[slots.JOB]))
@@ -186,7 +189,7 @@ class Module:
             self._stderr.flush_if_returned()
         if report.outcomes or report.idle:
             self._close_mail(self.page[slots.JOB] if self.page[slots.SINCE] else 0)
-        if report.outcomes or report.idle or report.running or report.unstarted:
+        if report.outcomes or report.idle or report.running or report.unstarted or report.recalled:
             self.node.tell(report, blobs)
 
     def _close_mail(self, running: int) -> None:
@@ -208,10 +211,10 @@ class Module:
         since = self.page[slots.SINCE]
         return since and (time.monotonic_ns() - since) / 1e9
 
-    def _look_now(self) -> None:
-        report = Report(self.crew, unstarted=self._take_back_tickets())
+    def _look_now(self, recalled: bool = False) -> None:
+        report = Report(self.crew, unstarted=self._take_back_tickets(), recalled=recalled)
         job, elapsed = self.page[slots.JOB], self._elapsed()
-        if elapsed and job != self._seen_running:
+        if elapsed and (recalled or job != self._seen_running):
             self._seen_running = report.running = job
             report.elapsed = elapsed
         self._report(report)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hcrt.fabric.courier import Courier
+from hcrt.fabric.control import ControlChannel
 from hcrt.fabric.fabric import Delivery, Fabric
 from hcrt.fabric.links import Links
 from hcrt.node.forks import ForkServer
@@ -12,7 +12,7 @@ from hcrt.node.inbox import Inbox
 from hcrt.node.module import Module
 from hcrt.node.outbox import Outbox
 from hcrt.node.probes import inject, probe
-from hcrt.node.shares import Shares
+from hcrt.node.shares import HeldShares
 from hcrt.topology.faults import Faults
 from hcrt.wire import system
 from hcrt.wire.blob import Blob, trim_pool
@@ -20,15 +20,15 @@ from hcrt.wire.control import (
     Beat,
     Drop,
     FaultView,
-    Hire,
     Hold,
     Inject,
     ModuleMessage,
+    NodeCommand,
     NodeNews,
-    Order,
     Probe,
     Quit,
     Restore,
+    Spawn,
     Tally,
 )
 from hcrt.wire.loop import Callback, Loop
@@ -51,13 +51,13 @@ class Node:
         self.network = roster.network
         self.address = roster.nodes[roster.rank]
         self.modules: dict[int, Module] = {}
-        self.shares = Shares(self)
+        self.shares = HeldShares(self)
         self.inbox, self.outbox = Inbox(self), Outbox(self)
         self.fabric = Fabric(
             loop, links, roster.network, self.address, roster.ranks, self._deliver, self._on_faults
         )
         self._links = links
-        self._courier = Courier(links, roster.nearby, Order, self._obey)
+        self._control = ControlChannel(links, roster.nearby, NodeCommand, self._obey)
         self._quitting = False
         forks.attach(loop, self._on_exit)
         if roster.nearby(HOST):
@@ -67,8 +67,8 @@ class Node:
     def run(self) -> None:
         self.loop.run(until=lambda: self._quitting)
 
-    def tell(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
-        self._courier.send(HOST, tidings, blobs)
+    def tell(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
+        self._control.send(HOST, event, blobs)
 
     def host_is_behind(self) -> bool:
         return self._links.backlog(HOST) > _BACKLOG_LIMIT
@@ -78,7 +78,7 @@ class Node:
 
     def _obey(self, _: int, order: Message, blobs: Sequence[Blob]) -> None:
         match order:
-            case Hire():
+            case Spawn():
                 self.modules[order.crew] = Module(self, order)
             case ModuleMessage():
                 if module := self.modules.get(order.crew):  # It may have ended meanwhile.
@@ -124,7 +124,7 @@ class Node:
 
     def _beat(self) -> None:
         if not self._links.backlog(HOST):  # A host that is not reading needs no more of them.
-            self._courier.send(HOST, Beat(self.fabric.take_traffic()), wake=False)
+            self._control.send(HOST, Beat(self.fabric.take_traffic()), wake=False)
         trim_pool()
 
     def _quit(self) -> None:

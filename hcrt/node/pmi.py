@@ -5,7 +5,7 @@ import itertools
 import socket
 from collections.abc import Callable, Sequence
 
-from hcrt.wire.control import Failed, Fence, Hire, Joined, ModuleMessage
+from hcrt.wire.control import BarrierIn, Failed, Joined, ModuleMessage, Spawn
 from hcrt.wire.loop import Loop
 
 HARDWARE_KEY = "PMI_hwloc_xmlfile"
@@ -36,7 +36,7 @@ class PmiService:
         self,
         loop: Loop,
         sock: socket.socket,
-        hire: Hire,
+        hire: Spawn,
         hardware: str,
         tell: Callable[[ModuleMessage], None],
     ) -> None:
@@ -99,7 +99,7 @@ class PmiService:
             case {"cmd": "get"}:
                 self._answer("get_result rc=-1 msg=not_found")
             case {"cmd": "barrier_in"}:
-                self._tell(Fence(hire.crew, self._unshared))
+                self._tell(BarrierIn(hire.crew, self._unshared))
                 self._unshared = {}
             case {"cmd": "finalize"}:
                 self.finalised = True

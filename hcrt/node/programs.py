@@ -13,12 +13,9 @@ from hcrt.wire import system
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import Failed
 from hcrt.wire.environment import NO_OPEN_MPI, with_network
-from hcrt.wire.spawning import SERVER_FD, WORKER_FDS, Descriptors, Spawn
+from hcrt.wire.spawning import SERVER_FD, WORKER_FDS, Descriptors, Fork
+from hcrt.worker import preload
 
-# Variables that Python, the loader, numpy or MPI's own libraries have read before the server forks.
-_READ_AT_START = re.compile(
-    r"PYTHON|LD_|LANG|LC_|TZ$|MALLOC_|GLIBC_|G?OMP_|KMP_|OPENBLAS_|MKL_|NPY_|NUMPY_|MPI4PY_|UCX_"
-)
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
 _WRAPPED = os.path.join(os.path.dirname(__file__), "wrapped")
 _FLAG = re.compile(r"-[bBdOqsuv]+|-[WX].+")
@@ -31,7 +28,7 @@ class PythonCommand(NamedTuple):
 
 
 class Program(NamedTuple):
-    spawn: Spawn
+    spawn: Fork
     argv: list[str] | None  # None: carry on as a fork.
     script: list[str]  # For a worker of hcrt's own: what `python` was to run, or nothing for functions.
     is_ours: bool
@@ -68,6 +65,7 @@ class Program(NamedTuple):
         for name in os.environ.keys() - env.keys():
             del os.environ[name]
         os.environ.update(env)
+        preload.after_fork()
         from hcrt.worker.main import work
 
         return lambda: work(self.script)
@@ -95,10 +93,9 @@ class Program(NamedTuple):
 
 class Programs:
     def __init__(self) -> None:
-        self._settled = _read_at_start(dict(os.environ))
         self._has_mpi4py: dict[tuple[str, str | None], bool] = {}
 
-    def choose(self, spawn: Spawn, forkable: bool) -> Program:
+    def choose(self, spawn: Fork, forkable: bool) -> Program:
         hire, env = spawn.hire, spawn.env
         python = _as_python(spawn) if hire.argv else PythonCommand(sys.executable, [], [])
         if python is None:
@@ -108,7 +105,7 @@ class Programs:
             # A rank that raises would wait in MPI_Finalize for ever; mpi4py's runner aborts instead.
             runner = ["-m", "mpi4py"] if len(hire.machines) > 1 and self._probe(interpreter, env) else []
             return Program(spawn, [interpreter, *flags, *runner, *script], [], False)
-        if forkable and set(flags) <= {"-u"} and _read_at_start(env) == self._settled:
+        if forkable and set(flags) <= {"-u"} and preload.suits(env, hire.cwd, script):
             return Program(spawn, None, script, True)
         return Program(spawn, [interpreter, *flags, "-P", "-m", "hcrt.worker", *script], script, True)
 
@@ -125,11 +122,7 @@ class Programs:
         return self._has_mpi4py[key]
 
 
-def _read_at_start(env: dict[str, str]) -> dict[str, str]:
-    return {name: value for name, value in env.items() if _READ_AT_START.match(name)}
-
-
-def _as_python(spawn: Spawn) -> PythonCommand | None:
+def _as_python(spawn: Fork) -> PythonCommand | None:
     """Take a command apart if it runs Python code in a way that hcrt's worker can stand in for."""
     name, *words = spawn.hire.argv
     program = _find(name, spawn)
@@ -148,7 +141,7 @@ def _as_python(spawn: Spawn) -> PythonCommand | None:
     return None
 
 
-def _find(name: str, spawn: Spawn) -> str | None:
+def _find(name: str, spawn: Fork) -> str | None:
     cwd = spawn.hire.cwd
     folders = [os.path.join(cwd, folder) for folder in spawn.env.get("PATH", os.defpath).split(":")]
     return shutil.which(os.path.join(cwd, name) if "/" in name else name, path=":".join(folders))

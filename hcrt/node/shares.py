@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from hcrt.node.node import Node
 
 # After this long the broadcast is presumed lost with its root, and the host is asked.
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 
 
-class Shares:
+class HeldShares:
     def __init__(self, node: "Node") -> None:
         self._node = node
         self._blobs: dict[int, Blob | None] = {}  # None: announced, and on its way.
@@ -43,7 +43,7 @@ class Shares:
         self._waiting.append((shares, callback))
         self._recheck()
         if self._waiting:
-            self._node.loop.after(_PATIENCE, lambda: self._ask_host(shares))
+            self._node.loop.after(_TIMEOUT, lambda: self._ask_host(shares))
 
     def _recheck(self) -> None:
         waiting, self._waiting = self._waiting, []

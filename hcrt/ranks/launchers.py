@@ -7,21 +7,21 @@ from typing import NamedTuple
 from hcrt.wire.environment import own_environment
 
 
-class Place(NamedTuple):
+class LocalPlace(NamedTuple):
     """Among the ranks of a launch that share a machine."""
 
     rank: int
     size: int
 
 
-def local_place() -> Place:
+def local_place() -> LocalPlace:
     env = os.environ
     if "MPI_LOCALNRANKS" in env:
-        return Place(int(env["MPI_LOCALRANKID"]), int(env["MPI_LOCALNRANKS"]))
+        return LocalPlace(int(env["MPI_LOCALRANKID"]), int(env["MPI_LOCALNRANKS"]))
     if "SLURM_STEP_TASKS_PER_NODE" in env:
         counts = _expand(env["SLURM_STEP_TASKS_PER_NODE"])
-        return Place(int(env["SLURM_LOCALID"]), counts[int(env["SLURM_NODEID"])])
-    return Place(0, 1)
+        return LocalPlace(int(env["SLURM_LOCALID"]), counts[int(env["SLURM_NODEID"])])
+    return LocalPlace(0, 1)
 
 
 def is_alone() -> bool:

@@ -13,9 +13,9 @@ of the head's priority may take in two cases. Both run out, so the head always s
 from math import inf
 
 from hcrt.schedule.commands import Grant, Shape
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.space import Space
+from hcrt.schedule.state import JobEntry
 
 GRACE = 0.25
 
@@ -35,7 +35,7 @@ class Head:
         older = (grant for grant in space.grants.values() if grant.id < self._next_grant)
         self.elders = sum(grant.placement.held for grant in older) & space.unlimited
 
-    def yields_to(self, now: float, job: Job) -> bool:
+    def yields_to(self, now: float, job: JobEntry) -> bool:
         return now < self._grace_ends and job.submitted <= self._peers_until
 
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from hcrt.schedule.backfill import Head, Reservation
 from hcrt.schedule.commands import Command, Grant, Placement, Run, Shape
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.mover import Mover
 from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.queue import Kind, Queue
 from hcrt.schedule.records import Launched, Noted, Record
 from hcrt.schedule.space import Space
+from hcrt.schedule.state import JobEntry
 
 BACKFILL_DEPTH = 256  # Kinds of job that are considered behind the head.
 GRANTS_SEARCHED = 64  # The oldest, which end first.
-PATIENCE = 2.0  # Seconds that a job which could start split will wait for a subcube.
+TIMEOUT = 2.0  # Seconds that a job which could start split will wait for a subcube.
 
 
 class Claim(NamedTuple):
@@ -32,7 +32,7 @@ class Claim(NamedTuple):
 class Dispatcher:
     def __init__(
         self,
-        jobs: dict[int, Job],
+        jobs: dict[int, JobEntry],
         space: Space,
         queue: Queue,
         mover: Mover,
@@ -61,7 +61,7 @@ class Dispatcher:
                     self._pass_head(now)
                 return
 
-    def settle_claims(self, now: float) -> list[Job]:
+    def settle_claims(self, now: float) -> list[JobEntry]:
         """Start the jobs whose nodes have been cleared, and return those that must queue again."""
         space, returning = self._space, []
         for job, claim in list(self.claims.items()):
@@ -182,7 +182,7 @@ class Dispatcher:
             if shape.size.bit_count() > 1 or job.id in self._let_down:
                 return False
             limit = job.options.timeout
-            patience = PATIENCE if limit is None else min(limit / 10, max(PATIENCE, limit / 100))
+            patience = TIMEOUT if limit is None else min(limit / 10, max(TIMEOUT, limit / 100))
         if not (room := self._mover.make_room(now, shape, free, patience)):
             return False
         moves = self._mover.start(now, room.places, f"making room for job {job.id}", awaited=True)

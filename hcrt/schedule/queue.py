@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from hcrt.schedule.checks import shape_of
 from hcrt.schedule.commands import Grant, Shape
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Command
+from hcrt.schedule.state import JobEntry
 
 MAX_BATCH = 256
 BATCH_SECONDS = 0.05  # A batch should take about this long, so that it keeps no urgent job waiting.
@@ -31,7 +31,7 @@ class Kind(Struct, eq=False, gc=False):
 
 
 class Queue:
-    def __init__(self, jobs: dict[int, Job], batching: bool, obstacle: Callable[[Shape], str]) -> None:
+    def __init__(self, jobs: dict[int, JobEntry], batching: bool, obstacle: Callable[[Shape], str]) -> None:
         self._jobs = jobs
         self._max_batch = MAX_BATCH if batching else 1
         self._obstacle = obstacle
@@ -39,7 +39,7 @@ class Queue:
         # (priority, -id) of each kind's first job. The head of the queue is last, where removal is cheap.
         self.line: list[tuple[int, int, Kind]] = []
 
-    def push(self, job: Job) -> Kind:
+    def push(self, job: JobEntry) -> Kind:
         key = _key(job)
         kind = self.kinds.get(key)
         if kind is None:
@@ -73,7 +73,7 @@ class Queue:
             del self.kinds[kind.key]
         return taken
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: JobEntry) -> None:
         """A job has been cancelled, perhaps in this queue."""
         if (kind := self.kinds.get(_key(job))) and kind.ids[0] == job.id:
             self.take(kind, 0)
@@ -108,7 +108,7 @@ class Queue:
             del self.line[bisect_left(self.line, (kind.priority, -kind.ids[0]))]
 
 
-def _key(job: Job) -> tuple[object, ...]:
+def _key(job: JobEntry) -> tuple[object, ...]:
     """Return what jobs of one kind share. The first item says whether they can share a crew."""
     o = job.options
     # A job that has lost a node runs alone, so that further losses are counted against the right one.

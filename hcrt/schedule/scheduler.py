@@ -15,7 +15,6 @@ from hcrt.schedule.commands import Command, Grant, Halt, Move
 from hcrt.schedule.dependencies import Dependencies
 from hcrt.schedule.dispatcher import Dispatcher
 from hcrt.schedule.health import Health
-from hcrt.schedule.ledger import Job, Ledger
 from hcrt.schedule.mover import Mobility, Mover, Reports
 from hcrt.schedule.queue import Queue
 from hcrt.schedule.records import (
@@ -34,30 +33,31 @@ from hcrt.schedule.records import (
     Task,
 )
 from hcrt.schedule.space import Space
+from hcrt.schedule.state import JobEntry, RunState
 
 MAX_LOSSES = 3  # A job that loses a node more often than this may well be what kills them.
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, launched: Launched, batching: bool = True) -> None:
+    def __init__(self, run_state: RunState, launched: Launched, batching: bool = True) -> None:
         """Take charge of a run, and queue its unfinished jobs."""
         check_queue(launched.queue)
-        self.ledger = ledger
-        self._jobs = ledger.jobs
+        self.run_state = run_state
+        self._jobs = run_state.jobs
         self._records: list[Record] = []
         self.record(launched)
-        assert ledger.network
-        self._space = space = Space(ledger.network, launched.allocator, launched.sites)
+        assert run_state.network
+        self._space = space = Space(run_state.network, launched.allocator, launched.sites)
         self._health = Health(space)
-        self._queue = Queue(ledger.jobs, batching, self._health.obstacle)
-        self._dependencies = Dependencies(ledger.jobs)
+        self._queue = Queue(run_state.jobs, batching, self._health.obstacle)
+        self._dependencies = Dependencies(run_state.jobs)
         self.mover = Mover(space, self.record)
-        self._dispatcher = Dispatcher(ledger.jobs, space, self._queue, self.mover, launched, self.record)
+        self._dispatcher = Dispatcher(run_state.jobs, space, self._queue, self.mover, launched, self.record)
         self._granted = self._dispatcher.granted
         self._changed = True
         self.warm = space.warm  # The driver keeps in it the `nodes` of grants that have a warm crew.
         self.next_plan_at: float | None = None
-        for job in [job for job in ledger.jobs.values() if job.state == "queued"]:
+        for job in [job for job in run_state.jobs.values() if job.state == "queued"]:
             if isinstance(job.task, Call):
                 self._end(Ended(launched.time, job.id, "cancelled", "its call was lost with the last launch"))
             else:
@@ -65,7 +65,7 @@ class Scheduler:
 
     def record(self, record: Record) -> None:
         """Apply a record, and keep it for the journal."""
-        self.ledger.apply(record)
+        self.run_state.apply(record)
         self._records.append(record)
 
     def take_records(self) -> list[Record]:
@@ -74,7 +74,7 @@ class Scheduler:
 
     def plan(self, now: float) -> list[Command]:
         due = self.next_plan_at is not None and now >= self.next_plan_at
-        if not (self._changed or due) or self.ledger.stopped:
+        if not (self._changed or due) or self.run_state.stopped:
             return []
         health, dispatcher, mover = self._health, self._dispatcher, self.mover
         mover.wake_at = inf
@@ -270,7 +270,7 @@ class Scheduler:
         seconds_left: float | None,
         embedded: bool = False,
     ) -> None:
-        if job in self.ledger.running:
+        if job in self.run_state.running:
             grant = self._granted[job]
             ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
             self.mover.mobile[job] = Mobility(grant, state_bytes, step_seconds, ends, embedded)
@@ -290,7 +290,7 @@ class Scheduler:
             self.mover.failed(now, move_id, reason)
             self._changed = True
 
-    def _admit(self, now: float, job: Job) -> None:
+    def _admit(self, now: float, job: JobEntry) -> None:
         if job.options.after:
             wait = self._dependencies.wait_for(job.options.after)
             if wait.broken:
@@ -299,7 +299,7 @@ class Scheduler:
                 return wait.jobs.append(job)
         self._enqueue(now, job)
 
-    def _enqueue(self, now: float, job: Job) -> None:
+    def _enqueue(self, now: float, job: JobEntry) -> None:
         self._changed = True
         kind = self._queue.push(job)
         if kind.obstacle:
@@ -332,7 +332,7 @@ class Scheduler:
                     self._enqueue(now, job)
 
     def _node_changed(self, now: float, node: int, reason: str = "") -> None:
-        if (state := self._health.state(node)) != self.ledger.node_states[node]:
+        if (state := self._health.state(node)) != self.run_state.node_states[node]:
             self.record(NodeChanged(now, node, state, reason))
         self._reassess(now)
 

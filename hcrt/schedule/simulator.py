@@ -13,11 +13,11 @@ from msgspec import Struct
 
 from hcrt.errors import Refused
 from hcrt.schedule.commands import Grant, Move, Run
-from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.mover import BASE_PAUSE, FIRST_RATE, Planner
 from hcrt.schedule.planner import least_movement
 from hcrt.schedule.records import Command, Launched, Options, Record, Site
 from hcrt.schedule.scheduler import Scheduler
+from hcrt.schedule.state import RunState
 from hcrt.topology.network import Network
 from hcrt.topology.subcube import span
 
@@ -41,7 +41,7 @@ class Scenario(Struct, frozen=True):
     planner: Planner = least_movement
 
 
-class Outcome(Struct):
+class Simulated(Struct):
     jobs: int = 0
     left_out: int = 0  # They could never run on this network, with this allocator.
     utilisation: float = 0.0  # Useful node-seconds, as a share of all from the first submission to the end.
@@ -58,7 +58,7 @@ def simulate(
     network: Network,
     scenario: Scenario,
     journal: Callable[[list[Record]], object] = lambda records: None,
-) -> Outcome:
+) -> Simulated:
     return _Simulation(network, scenario).run(log, journal)
 
 
@@ -66,13 +66,13 @@ class _Simulation:
     def __init__(self, network: Network, scenario: Scenario) -> None:
         sites = [Site(node, "simulated") for node in network.nodes]
         launched = Launched(0.0, network.spec, scenario.allocator, scenario.queue, sites)
-        self._scheduler = Scheduler(Ledger(), launched)
+        self._scheduler = Scheduler(RunState(), launched)
         self._scheduler.mover.planner = scenario.planner
         self._network = network
         self._scenario = scenario
         # The state that the scheduler expects to take just as long to move.
         self._state_bytes = int(max(scenario.move_cost - BASE_PAUSE, 0) * FIRST_RATE)
-        self._outcome = Outcome()
+        self._outcome = Simulated()
         self._logged: dict[int, LoggedJob] = {}
         self._movable: set[int] = set()
         self._running: dict[int, tuple[Grant, float]] = {}  # With when each job ends.
@@ -80,7 +80,7 @@ class _Simulation:
         self._landings: list[tuple[float, int, Move]] = []
         self._wholes: list[bool] = []
 
-    def run(self, log: Sequence[LoggedJob], journal: Callable[[list[Record]], object]) -> Outcome:
+    def run(self, log: Sequence[LoggedJob], journal: Callable[[list[Record]], object]) -> Simulated:
         scheduler, arrivals, now = self._scheduler, self._arrivals(log), 0.0
         draws = random.Random(0)
         while True:
@@ -162,8 +162,8 @@ class _Simulation:
         report = ((), self._state_bytes, self._scenario.move_cost)
         self._scheduler.moved(now, move.id, {transfer.job: report for transfer in move.transfers})
 
-    def _sum_up(self, makespan: float) -> Outcome:
-        outcome, jobs = self._outcome, self._scheduler.ledger.jobs.values()
+    def _sum_up(self, makespan: float) -> Simulated:
+        outcome, jobs = self._outcome, self._scheduler.run_state.jobs.values()
         outcome.jobs, outcome.makespan = len(jobs), makespan
         useful = sum(logged.size * logged.seconds for logged in self._logged.values())
         outcome.utilisation = useful / (self._network.size * makespan)

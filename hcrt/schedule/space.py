@@ -9,9 +9,9 @@ from math import inf
 from hcrt.errors import Refused
 from hcrt.schedule.allocators import Allocator, Complete, parse_allocator
 from hcrt.schedule.commands import Grant, Placement, Shape
-from hcrt.schedule.ledger import counted
 from hcrt.schedule.nodeset import NodeSet, node_set, subcube_set, union
 from hcrt.schedule.records import Site
+from hcrt.schedule.state import counted
 from hcrt.topology.network import Network
 from hcrt.topology.subcube import Subcube
 

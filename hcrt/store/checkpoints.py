@@ -14,7 +14,7 @@ from hcrt.wire.blob import Blob
 _KEPT = 2  # The one before the newest is for when that turns out damaged.
 
 
-class _Heading(msgspec.Struct):
+class _Contents(msgspec.Struct):
     """The first line. Each rank's state follows it."""
 
     sizes: list[int]
@@ -24,7 +24,7 @@ class _Heading(msgspec.Struct):
 def write(folder: Path, states: Sequence[Blob]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     earlier = _files(folder)
-    heading = _Heading([state.size for state in states], [_digest(state) for state in states])
+    heading = _Contents([state.size for state in states], [_digest(state) for state in states])
     draft = folder / "draft"
     try:
         with draft.open("wb") as file:
@@ -43,7 +43,7 @@ def read_newest(folder: Path) -> list[Blob] | None:
     """Return each rank's state from the newest checkpoint that is whole, if any is."""
     for path in _files(folder):
         with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError), path.open("rb") as file:
-            heading = msgspec.json.decode(file.readline(1 << 24), type=_Heading)
+            heading = msgspec.json.decode(file.readline(1 << 24), type=_Contents)
             if min(heading.sizes, default=0) > 0 and file.tell() + sum(heading.sizes) == path.stat().st_size:
                 states = [Blob.allocate(size) for size in heading.sizes]
                 for state in states:

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import msgspec
 
 from hcrt.errors import Refused
-from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.records import FORMAT, Record, Stopped
+from hcrt.schedule.state import RunState
 from hcrt.store.rundir import RunDirectory
 
 _decoder = msgspec.json.Decoder(Record)
@@ -39,7 +39,7 @@ class Journal:
             self.close()
             raise
 
-    def replay(self) -> Ledger:
+    def replay(self) -> RunState:
         return _fold(JournalReader(self._rundir).read())
 
     def append(self, records: Iterable[Record]) -> None:
@@ -102,21 +102,21 @@ class JournalReader:
         return Refused(f"{journal} was rewritten while it was read: try again")
 
 
-def load(rundir: RunDirectory) -> Ledger:
+def load(rundir: RunDirectory) -> RunState:
     """Return the state of a run. One that is not live shows nothing as running."""
     live = rundir.is_live()  # Asked first, or a launch that stops in between would seem to have died.
     records = JournalReader(rundir).read()
-    ledger = _fold(records)
-    if not live and ledger.launch and not ledger.stopped:
-        ledger.apply(Stopped(records[-1].time, "the launch died"))
-    return ledger
+    run_state = _fold(records)
+    if not live and run_state.launch and not run_state.stopped:
+        run_state.apply(Stopped(records[-1].time, "the launch died"))
+    return run_state
 
 
-def _fold(records: list[Record]) -> Ledger:
-    ledger = Ledger()
+def _fold(records: list[Record]) -> RunState:
+    run_state = RunState()
     for record in records:
-        ledger.apply(record)
-    return ledger
+        run_state.apply(record)
+    return run_state
 
 
 def _whole_size(fd: int) -> int:

@@ -10,7 +10,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hcrt.schedule.ledger import Ledger
 from hcrt.schedule.records import (
     Ended,
     Faulted,
@@ -25,6 +24,7 @@ from hcrt.schedule.records import (
     Submitted,
     Traffic,
 )
+from hcrt.schedule.state import RunState
 from hcrt.topology.network import Network
 from hcrt.views.words import news
 
@@ -65,7 +65,7 @@ class Mark(Struct):
 class History:
     def __init__(self, records: Sequence[Record], live_at: float | None) -> None:
         """`live_at` is the present time, if the run is live."""
-        self.ledger = Ledger()
+        self.run_state = RunState()
         self.network: Network | None = None  # The largest that the run had.
         self.launches: list[Launched] = []
         self.now = 0.0
@@ -102,8 +102,8 @@ class History:
             record, Launched
         ):  # Nobody knows how long a launch that died outlived its last record.
             self.now = max(self.now, at)
-        known_faults = self.ledger.faults
-        self.ledger.apply(record)
+        known_faults = self.run_state.faults
+        self.run_state.apply(record)
         match record:
             case Submitted():
                 self._queued[record.id] = at
@@ -140,14 +140,14 @@ class History:
                 self._mark(self.now, "launch", record)
 
     def _mark(self, at: float, kind: MarkKind, record: Record, rows: Iterable[int] = ()) -> None:
-        self.marks.append(Mark(at, kind, news(self.ledger, record), list(rows)))
+        self.marks.append(Mark(at, kind, news(self.run_state, record), list(rows)))
 
     def _link(self, node: int, neighbour: int) -> tuple[int, int]:
         first, second = sorted((self._rows[node], self._rows[neighbour]))
         return first, second
 
     def _launch(self, record: Launched) -> None:
-        network = self.ledger.network
+        network = self.run_state.network
         assert network
         if self.network is None or network.size >= self.network.size:
             self.network = network
@@ -175,10 +175,10 @@ class History:
 
     def _arrive(self, job: int, nodes: tuple[int, ...], at: float) -> None:
         if nodes not in self._place_ids:
-            assert self.ledger.network
+            assert self.run_state.network
             self._place_ids[nodes] = len(self.places)
             rows = _runs(sorted(self._rows[node] for node in nodes))
-            self.places.append(Place(self.ledger.network.describe(nodes), rows))
+            self.places.append(Place(self.run_state.network.describe(nodes), rows))
         self._staying[job] = Stint(job, self._place_ids[nodes], at)
         self.stints.append(self._staying[job])
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from hcrt.schedule.ledger import Job
 from hcrt.schedule.records import Command, Function
+from hcrt.schedule.state import JobEntry
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.history import History
@@ -42,8 +42,8 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
     """All that the page shows. It leaves out the jobs' environments, which may hold secrets."""
     live = rundir.is_live()
     history = History(JournalReader(rundir).read(), time.time() if live else None)
-    ledger, network = history.ledger, history.network
-    launch, counts = ledger.launch, ledger.counts
+    run_state, network = history.run_state, history.network
+    launch, counts = run_state.launch, run_state.counts
     return {
         "title": printable(rundir.path.name),
         "live": live,
@@ -59,8 +59,8 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
         "duration": history.now,
         "capacity": history.capacity,
         "nodes": [network.name(node) for node in network.nodes] if network else [],
-        "jobs": [_job(rundir, history, job) for job in ledger.jobs.values()],
-        "output": _output(rundir, list(ledger.jobs.values())),
+        "jobs": [_job(rundir, history, job) for job in run_state.jobs.values()],
+        "output": _output(rundir, list(run_state.jobs.values())),
         "places": history.places,
         "stints": history.stints,
         "waits": history.waits,
@@ -73,7 +73,7 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
     }
 
 
-def _job(rundir: RunDirectory, history: History, job: Job) -> tuple[object, ...]:
+def _job(rundir: RunDirectory, history: History, job: JobEntry) -> tuple[object, ...]:
     """A job's row, in the order in which common.js names its cells."""
     wait = history.first_waits.get(job.id)
     return (
@@ -83,14 +83,14 @@ def _job(rundir: RunDirectory, history: History, job: Job) -> tuple[object, ...]
         job.options.ranks,
         wait and round(wait, 6),
         job.attempts,
-        _text(history.ledger.reason(job)),
+        _text(history.run_state.reason(job)),
         _text(_work(job)),
         _text(" ".join(f"{key}={value}" for key, value in (job.parameters or {}).items())),
         _text(printed(rundir, job) if job.result is None else msgspec.json.encode(job.result).decode()),
     )
 
 
-def _work(job: Job) -> str:
+def _work(job: JobEntry) -> str:
     if isinstance(job.task, Command):
         return shlex.join(job.task.argv)
     return job.task.target if isinstance(job.task, Function) else job.task.label
@@ -100,7 +100,7 @@ def _text(text: str) -> str:
     return shorten(printable(text, keep="\n"), _LONGEST_TEXT)
 
 
-def _output(rundir: RunDirectory, jobs: list[Job]) -> dict[int, str]:
+def _output(rundir: RunDirectory, jobs: list[JobEntry]) -> dict[int, str]:
     """The last lines that jobs printed. In a large run, those that failed come first."""
     started = sorted((job for job in jobs if job.attempts), key=lambda job: job.state not in FAILED_STATES)
     return {job.id: "\n".join(last_words(rundir, job, _LAST_LINES)) for job in started[:_LOGS]}

@@ -1,4 +1,4 @@
-"""What the live view knows of a run: its ledger, and the little that it has to remember besides."""
+"""What the live view knows of a run: its state, and the little that it has to remember besides."""
 
 import heapq
 import time
@@ -6,8 +6,8 @@ from collections import deque
 from functools import cached_property
 from string import ascii_lowercase, ascii_uppercase
 
-from hcrt.schedule.ledger import Job, Ledger
 from hcrt.schedule.records import Ended, Faulted, Moved, Moving, NodeChanged, Requeued, Stayed, Stopped
+from hcrt.schedule.state import JobEntry, RunState
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import FAILED_STATES, news
@@ -21,11 +21,11 @@ _QUEUE_DEPTH = 1000
 
 class Scene:
     def __init__(self, rundir: RunDirectory) -> None:
-        self.ledger = Ledger()
+        self.run_state = RunState()
         self.live = False
         self.now = 0.0
         self.events: deque[tuple[float, str]] = deque(maxlen=_REMEMBERED)  # Moves, faults and failures.
-        self.ended: deque[Job] = deque(maxlen=_REMEMBERED)
+        self.ended: deque[JobEntry] = deque(maxlen=_REMEMBERED)
         self.targets: dict[int, tuple[int, ...]] = {}  # Where each moving job is going.
         self.letters: dict[int, str] = {}  # A running job keeps its letter for as long as it runs.
         self._spare = deque(_LETTERS)
@@ -33,41 +33,43 @@ class Scene:
         self._journal = JournalReader(rundir)
 
     def update(self) -> None:
-        ledger = self.ledger
+        run_state = self.run_state
         self.live = self._rundir.is_live()
         records = self._journal.read()
         for record in records:
-            ledger.apply(record)
+            run_state.apply(record)
             self.now = record.time
             if isinstance(record, Moving):
                 self.targets[record.id] = record.to
             elif isinstance(record, Ended):
-                self.ended.append(ledger.jobs[record.id])
+                self.ended.append(run_state.jobs[record.id])
             if isinstance(record, Moved | Stayed | Requeued | NodeChanged | Faulted) or (
                 isinstance(record, Ended) and record.state in FAILED_STATES
             ):
-                self.events.append((record.time, news(ledger, record)))
+                self.events.append((record.time, news(run_state, record)))
         if self.live:
             self.now = time.time()
-        elif ledger.launch and not ledger.stopped:
+        elif run_state.launch and not run_state.stopped:
             records.append(Stopped(self.now, "the launch died"))
-            ledger.apply(records[-1])
+            run_state.apply(records[-1])
         if records:
-            self.targets = {job: to for job, to in self.targets.items() if ledger.jobs[job].state == "moving"}
+            self.targets = {
+                job: to for job, to in self.targets.items() if run_state.jobs[job].state == "moving"
+            }
             self._deal_letters()
             vars(self).pop("queue", None)
 
     @cached_property
-    def queue(self) -> list[tuple[Job, str]]:
+    def queue(self) -> list[tuple[JobEntry, str]]:
         """The next jobs and why they wait. Each reason comes once first, so that a crowd hides no other."""
-        waiting = (job for job in self.ledger.jobs.values() if job.state == "queued")
+        waiting = (job for job in self.run_state.jobs.values() if job.state == "queued")
         jobs = heapq.nsmallest(_QUEUE_DEPTH, waiting, lambda job: -job.options.priority)
-        reasons = [(job, self.ledger.reason(job)) for job in jobs]
+        reasons = [(job, self.run_state.reason(job)) for job in jobs]
         firsts = {reason: job for job, reason in reversed(reasons)}
         return sorted(reasons, key=lambda pair: firsts[pair[1]] is not pair[0])
 
     def _deal_letters(self) -> None:
-        running = self.ledger.running
+        running = self.run_state.running
         for gone in [job for job in self.letters if job not in running]:
             self._spare.append(self.letters.pop(gone))
         newcomers = (job for job in running.values() if job.id not in self.letters)

@@ -7,7 +7,7 @@ from itertools import chain
 from rich.cells import cell_len
 from rich.text import Text
 
-from hcrt.schedule.ledger import Job, counted
+from hcrt.schedule.state import JobEntry, counted
 from hcrt.views.cubemap import CubeMap, Look
 from hcrt.views.scene import UNLETTERED, Scene
 from hcrt.views.words import elapsed, faulty_links, headline, printable, span, subcubes, tally
@@ -29,7 +29,7 @@ def frame(
     """Return at most `height` lines of at most `width` cells. Colour only repeats what their text says."""
     lines = _heading(scene, title)
     legend = []
-    if with_map and (network := scene.ledger.network):
+    if with_map and (network := scene.run_state.network):
         room = max(height - len(lines) - _LEAST_LIST - 1, 2)
         looks = _looks(scene)
         drawn = _map_for(network, width, room).draw(lambda node: looks.get(node, _FREE))
@@ -52,27 +52,31 @@ def frame(
 
 
 def _heading(scene: Scene, title: str) -> list[Text]:
-    ledger = scene.ledger
-    total = len(ledger.jobs)
+    run_state = scene.run_state
+    total = len(run_state.jobs)
     jobs = Text.assemble(
-        (f"{total - ledger.unfinished:,}/{total:,} ended", "bold"), f"  {tally(ledger.counts)}"
+        (f"{total - run_state.unfinished:,}/{total:,} ended", "bold"), f"  {tally(run_state.counts)}"
     )
     name = (printable(title if len(title) <= 26 else f"...{title[-23:]}"), "bold")
-    if ledger.launch is None:
+    if run_state.launch is None:
         return [Text.assemble(name, "  not launched yet"), jobs]
-    shape = f"{counted(len(ledger.launch.sites), 'node')}, {ledger.launch.topology}"
-    if ledger.stopped:
+    shape = f"{counted(len(run_state.launch.sites), 'node')}, {run_state.launch.topology}"
+    if run_state.stopped:
         return [
-            Text.assemble(name, f"  {shape}  ", (f"stopped: {printable(ledger.stopped.reason)}", "yellow")),
+            Text.assemble(
+                name, f"  {shape}  ", (f"stopped: {printable(run_state.stopped.reason)}", "yellow")
+            ),
             jobs,
         ]
-    states = Counter(busy=len(ledger.holders)) + Counter(s for s in ledger.node_states.values() if s != "up")
+    states = Counter(busy=len(run_state.holders)) + Counter(
+        s for s in run_state.node_states.values() if s != "up"
+    )
     nodes = ", ".join(f"{number} {state}" for state, number in states.items()) or "idle"
-    live = (f"live {span(scene.now - ledger.launch.time)}", "green")
+    live = (f"live {span(scene.now - run_state.launch.time)}", "green")
     return [Text.assemble(name, "  ", live, f"  {shape}: {nodes}"), jobs]
 
 
-def _job_look(scene: Scene, job: Job) -> Look:
+def _job_look(scene: Scene, job: JobEntry) -> Look:
     mark = scene.letters.get(job.id, UNLETTERED)
     title = f"{job.id} {printable(job.name)}" + " (moving)" * (job.state == "moving")
     return Look(mark, title, f"color(16) on color({_HUES[ord(mark) % len(_HUES)]})")
@@ -80,20 +84,20 @@ def _job_look(scene: Scene, job: Job) -> Look:
 
 def _looks(scene: Scene) -> dict[int, Look]:
     """The nodes that are not simply free. Of two things to say of one, the later here wins."""
-    ledger = scene.ledger
-    looks = dict.fromkeys(chain(*ledger.faults), _CUT)
-    looks |= {node: _OUT[state] for node, state in ledger.node_states.items() if state != "up"}
+    run_state = scene.run_state
+    looks = dict.fromkeys(chain(*run_state.faults), _CUT)
+    looks |= {node: _OUT[state] for node, state in run_state.node_states.items() if state != "up"}
     looks |= dict.fromkeys(chain(*scene.targets.values()), _TARGET)
-    for job in ledger.running.values():
+    for job in run_state.running.values():
         looks |= dict.fromkeys(job.nodes, _job_look(scene, job))
     return looks
 
 
 def _lists(scene: Scene, width: int, room: int) -> list[Text]:
-    ledger = scene.ledger
+    run_state = scene.run_state
     faults = _faults(scene)[: max(room, 0)]
     running = sorted(
-        ledger.running.values(), key=lambda job: (job.state != "moving", -len(job.nodes), job.id)
+        run_state.running.values(), key=lambda job: (job.state != "moving", -len(job.nodes), job.id)
     )
     room -= len(faults)
     titled = room > 2 * _LEAST_LIST
@@ -127,21 +131,21 @@ def _share(room: int, wanted: list[int], weights: tuple[int, ...]) -> list[int]:
 
 
 def _faults(scene: Scene) -> list[Text]:
-    ledger = scene.ledger
-    if ledger.network is None:
+    run_state = scene.run_state
+    if run_state.network is None:
         return []
     down = ", ".join(
-        ledger.network.name(node) for node, state in ledger.node_states.items() if state == "down"
+        run_state.network.name(node) for node, state in run_state.node_states.items() if state == "down"
     )
     parts = [
         f"{what}: {which}"
-        for what, which in (("down", down), ("faulty links", faulty_links(ledger)))
+        for what, which in (("down", down), ("faulty links", faulty_links(run_state)))
         if which
     ]
     return [Text("; ".join(parts), "bold red")] if parts else []
 
 
-def _table(scene: Scene, jobs: list[tuple[Job, str]], width: int) -> list[Text]:
+def _table(scene: Scene, jobs: list[tuple[JobEntry, str]], width: int) -> list[Text]:
     rows = [("JOB", "NAME", "STATE", "SUBCUBE", "TIME", "NOTE")] + [
         (
             str(job.id),
@@ -165,7 +169,7 @@ def _table(scene: Scene, jobs: list[tuple[Job, str]], width: int) -> list[Text]:
             cell.truncate(room, overflow="ellipsis")
             cell.align("right" if at in (0, 4) else "left", room)
         mark = Text(" ")
-        if job and job.id in scene.ledger.running:
+        if job and job.id in scene.run_state.running:
             look = _job_look(scene, job)
             mark = Text(look.mark, look.style)
         words = Text(" ", _STATE_STYLES.get(job.state, "") if job else "bold").join(cells)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import get_args
 
-from hcrt.schedule.ledger import Job, Ledger, counted
 from hcrt.schedule.records import (
     Command,
     Ended,
@@ -20,6 +19,7 @@ from hcrt.schedule.records import (
     Stayed,
     Stopped,
 )
+from hcrt.schedule.state import JobEntry, RunState, counted
 from hcrt.store.logs import Line, last_printed, tail
 from hcrt.store.rundir import RunDirectory
 
@@ -64,15 +64,15 @@ def span(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes > 0 else f"{max(seconds, 0):.1f}s"
 
 
-def subcubes(job: Job) -> str:
+def subcubes(job: JobEntry) -> str:
     return job.network.describe(job.nodes) if job.network and job.nodes else "-"
 
 
-def elapsed(job: Job, now: float) -> str:
+def elapsed(job: JobEntry, now: float) -> str:
     return "-" if job.started is None else span((job.ended or now) - job.started)
 
 
-def label(job: Job) -> str:
+def label(job: JobEntry) -> str:
     return f"job {job.id} ({shorten(printable(job.name), 60)})"
 
 
@@ -91,44 +91,44 @@ def shown(line: Line, *, with_rank: bool) -> list[str]:
     return [prefix + printable(part, keep="\t") for part in line.text.splitlines()]
 
 
-def last_words(rundir: RunDirectory, job: Job, count: int) -> list[str]:
+def last_words(rundir: RunDirectory, job: JobEntry, count: int) -> list[str]:
     lines = [line for line in tail(rundir.log(job.id)) if not _CRASH_NOISE.match(line.text)][-count:]
     texts = [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]
     return [shorten(text, 200) for text in texts[-count:]]
 
 
-def printed(rundir: RunDirectory, job: Job) -> str:
+def printed(rundir: RunDirectory, job: JobEntry) -> str:
     """What stands for a command's result: the last line that it printed."""
     ran = isinstance(job.task, Command) and job.attempts
     return last_printed(rundir.log(job.id)).decode(errors="backslashreplace") if ran else ""
 
 
-def faulty_links(ledger: Ledger) -> str:
-    assert ledger.network
-    name = ledger.network.name
-    return ", ".join(f"{name(a)}-{name(b)}" for a, b in sorted(ledger.faults))
+def faulty_links(run_state: RunState) -> str:
+    assert run_state.network
+    name = run_state.network.name
+    return ", ".join(f"{name(a)}-{name(b)}" for a, b in sorted(run_state.faults))
 
 
-def news(ledger: Ledger, record: Record) -> str:
-    """Tell the record that the ledger has just taken in, or return "" if it is not worth telling."""
+def news(run_state: RunState, record: Record) -> str:
+    """Tell the record that the state has just taken in, or return "" if it is not worth telling."""
     match record:
         case Launched():
             machines = counted(len({site.machine for site in record.sites}), "machine")
             return f"launched {counted(len(record.sites), 'node')} ({record.topology}) on {machines}"
         case Stopped():
             return f"stopped: {record.reason}"
-        case NodeChanged() if ledger.network:
-            node = ledger.network.name(record.node)
+        case NodeChanged() if run_state.network:
+            node = run_state.network.name(record.node)
             return f"node {node} is {record.state}: {record.reason}".removesuffix(": ")
         case Faulted():
-            return f"faulty links: {shorten(faulty_links(ledger), 200) or 'none any more'}"
+            return f"faulty links: {shorten(faulty_links(run_state), 200) or 'none any more'}"
         case Started() | Moving() | Moved() | Stayed() | Requeued() | Ended():
-            job = ledger.jobs[record.id]
+            job = run_state.jobs[record.id]
             return f"{label(job)} {_deed(job, record)}"
     return ""
 
 
-def _deed(job: Job, record: Record) -> str:
+def _deed(job: JobEntry, record: Record) -> str:
     note = shorten(headline(job.note), 200)
     match record:
         case Started():

@@ -1,4 +1,4 @@
-"""What the host tells nodes and their workers (orders), and what it hears back (tidings).
+"""What the host tells nodes and their workers (orders), and what it hears back (event).
 
 Most concern one module, which the crew's id names: a node holds at most one module of a crew.
 """
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from hcrt.schedule.records import Function
 from hcrt.wire.channel import encode
-from hcrt.wire.mail import MailOrder, MailTidings
+from hcrt.wire.mail import MailCommand, MailEvent
 from hcrt.wire.requests import Message, Payload
 
 # A safe point is `loop number << STEP_BITS | step`, with a job's `iterate` loops numbered from 1.
@@ -24,7 +24,7 @@ class ModuleMessage(Message):
     crew: int
 
 
-class Hire(ModuleMessage):
+class Spawn(ModuleMessage):
     """Start a worker: for a command if there is `argv`, and otherwise for batches of functions."""
 
     rank: int
@@ -41,6 +41,10 @@ class Hire(ModuleMessage):
     home: int | None  # Where nodes outnumber CPUs, the one on which to run short jobs.
     reusable: bool
     network: tuple[str, int]  # Its specification and size.
+
+    @property
+    def size(self) -> int:
+        return len(self.machines)
 
 
 class Assignment(Struct, array_like=True, gc=False):
@@ -60,13 +64,17 @@ class Batch(ModuleMessage):
     shares: list[int]
 
 
-class Dismiss(ModuleMessage):
+class Terminate(ModuleMessage):
     """End the worker: by a signal (0 just closes its channel), and by SIGKILL if that is not enough."""
 
     signal: int
 
 
-class Fenced(ModuleMessage):
+class Recall(ModuleMessage):
+    """Start no further job of the batch, and answer with a `Report` that is `recalled`."""
+
+
+class BarrierOut(ModuleMessage):
     """Every rank has reached the PMI barrier."""
 
     values: dict[str, str]
@@ -145,11 +153,12 @@ class Quit(Message):
     pass
 
 
-Order = (
-    Hire
+NodeCommand = (
+    Spawn
     | Batch
-    | Dismiss
-    | Fenced
+    | Terminate
+    | Recall
+    | BarrierOut
     | HoldAt
     | Prepare
     | Save
@@ -161,7 +170,7 @@ Order = (
     | Inject
     | Tally
     | Quit
-    | MailOrder
+    | MailCommand
 )
 
 
@@ -184,6 +193,7 @@ class Report(ModuleMessage):
     running: int = 0  # A job that has lasted long enough to be seen,
     elapsed: float = 0.0  # and for how long.
     unstarted: int = 0  # How many jobs, from the end of the batch, have been taken back.
+    recalled: bool = False  # It answers a `Recall`. Every outcome so far is in it, or has come before it.
 
 
 class Output(ModuleMessage):
@@ -211,7 +221,7 @@ class Gone(ModuleMessage):
     finalised: bool
 
 
-class Fence(ModuleMessage):
+class BarrierIn(ModuleMessage):
     values: dict[str, str]
 
 
@@ -282,14 +292,14 @@ class FaultView(Message):
     links: list[tuple[int, int]]
 
 
-Tidings = (
+NodeEvent = (
     Report
     | Output
     | Failed
     | Joined
     | Returned
     | Gone
-    | Fence
+    | BarrierIn
     | Pace
     | Position
     | Saved
@@ -297,7 +307,7 @@ Tidings = (
     | Prepared
     | Restored
     | Want
-    | MailTidings
+    | MailEvent
     | Probed
     | Beat
     | FaultView

@@ -66,18 +66,18 @@ class Loop:
         timers, watchers = self._timers, self._watchers
         while True:
             self.settle()
-            patience = self.poller()
+            timeout = self.poller()
             if until():
                 return
             while timers and timers[0][2].callback is None:
                 heapq.heappop(timers)
-            if timers and patience != 0:
+            if timers and timeout != 0:
                 due = min(max(timers[0][0] - time.monotonic(), 0), 3600)
-                patience = due if patience is None else min(patience, due)
-            if patience and patience < 0.001:  # epoll would round this up to a millisecond.
-                select.select([self._epoll], [], [], patience)
-                patience = 0
-            for fd, _ in self._epoll.poll(patience, 64):
+                timeout = due if timeout is None else min(timeout, due)
+            if timeout and timeout < 0.001:  # epoll would round this up to a millisecond.
+                select.select([self._epoll], [], [], timeout)
+                timeout = 0
+            for fd, _ in self._epoll.poll(timeout, 64):
                 if callback := watchers.get(fd):  # An earlier callback may have unwatched it.
                     callback()
             now = time.monotonic()

@@ -135,5 +135,5 @@ class Answer(ForNode):
 
 
 ForWorker = Mail | Posted | Cleared | Answer
-MailOrder = Located | Bequest | ForWorker
-MailTidings = Locate | Post | Taken | Bequest | Lookup | Stalled
+MailCommand = Located | Bequest | ForWorker
+MailEvent = Locate | Post | Taken | Bequest | Lookup | Stalled

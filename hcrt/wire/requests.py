@@ -34,7 +34,7 @@ class Message(Struct, tag=True, array_like=True, gc=False):
 Payload = bytes | int
 
 
-class Surroundings(Struct, array_like=True):
+class Submitter(Struct, array_like=True):
     cwd: str
     path: tuple[str, ...]
     env: dict[str, str]
@@ -52,7 +52,7 @@ class Submit(Message):
     """Answered with the id of the first job, once all are in the journal. The others follow it."""
 
     jobs: list[NewJob]
-    surroundings: Surroundings | None = None  # None: as in this client's last Submit.
+    submitter: Submitter | None = None  # None: as in this client's last Submit.
     follow: bool = False  # Send this client the jobs' `News`, and cancel its calls if it goes away.
 
 

@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from hcrt.wire.control import Hire
+from hcrt.wire.control import Spawn
 from hcrt.wire.requests import Message
 
 SERVER_FD = 100
@@ -40,10 +40,10 @@ class Descriptors(NamedTuple):
 WORKER_FDS = Descriptors(1, 2, *range(SERVER_FD + 1, SERVER_FD + 8))
 
 
-class Spawn(Message):
+class Fork(Message):
     """Sent with the `Descriptors`."""
 
-    hire: Hire
+    hire: Spawn
     env: dict[str, str]
 
 

@@ -1,10 +1,11 @@
 """A warm worker: it runs batches of function jobs until one leaves something that could reach the next."""
 
 import contextlib
+import fcntl
 import os
 import pkgutil
-import select
 import sys
+import termios
 import threading
 import time
 import traceback
@@ -23,13 +24,12 @@ from hcrt.wire import page as slots
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import Assignment, Batch, Outcome, Report, spool
 from hcrt.wire.requests import Payload
-from hcrt.wire.spawning import WORKER_FDS
-from hcrt.worker import census, generators, sources
+from hcrt.worker import generators, leftovers, sources
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.flags import FlagBarrier
 from hcrt.worker.link import Link, live_mpi
-from hcrt.worker.progress import Progress, await_snapshot
-from hcrt.worker.surroundings import Surroundings
+from hcrt.worker.process import ProcessState
+from hcrt.worker.progress import LoopProgress, await_snapshot
 
 _decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
 _JOBS_PER_COUNT = 16  # Of communicators, within a batch: such short jobs cannot leak them by the hundred.
@@ -38,23 +38,21 @@ _JOBS_PER_COUNT = 16  # Of communicators, within a batch: such short jobs cannot
 class Worker:
     def __init__(self, node: Link) -> None:
         self._node = node
-        self._hire = hire = node.hire
+        self._setup = setup = node.setup
         self._pid = os.getpid()
         self._marker = generators.Marker()
         self._barrier: FlagBarrier | None = None
-        self._unread = select.poll()
-        self._unread.register(WORKER_FDS.unread_stdout, select.POLLIN)
-        self._unread.register(WORKER_FDS.unread_stderr, select.POLLIN)
+        self._pipes = os.dup(1), os.dup(2)
         self._streams = sys.stdout, sys.stderr
-        sys.path[:] = dict.fromkeys([*hire.path, *sys.path])
+        sys.path[:] = dict.fromkeys([*setup.path, *sys.path])
         sys.argv[:] = [""]
         mpi4py.rc.finalize = False  # It would wait for peers that are being dismissed as well.
-        if len(hire.machines) > 1:
+        if setup.size > 1:
             from mpi4py import MPI
 
-            if hire.reusable:
+            if setup.reusable:
                 self._barrier = FlagBarrier(MPI.COMM_WORLD)
-        self._surroundings = Surroundings()
+        self._process = ProcessState()
 
     def serve(self) -> None:
         node, retired = self._node, False
@@ -65,23 +63,23 @@ class Worker:
                     retired = not self._run_batch(order, dict(zip(order.shares, blobs, strict=True)))
                     calls.shares.clear()
                     calls.results.clear()
-                    node.send(Report(self._hire.crew, idle=True, retire=retired))
+                    node.send(Report(self._setup.crew, idle=True, retire=retired))
                 del order, blobs
 
     def _run_batch(self, batch: Batch, shares: dict[int, Blob]) -> bool:
         """Return whether this worker is still fit for more."""
         for share, blob in shares.items():
             calls.shares[share] = partial(pickles.loads_shared, blob)
-        barrier, leads = self._barrier, self._hire.rank == 0
+        barrier, leads = self._barrier, self._setup.rank == 0
         fit = not sources.changed()
-        home = self._hire.home if barrier and batch.count > 1 else None
+        home = self._setup.home if barrier and batch.count > 1 else None
         for index, assignment in enumerate(_decode_assignments(batch.assignments)):
             if home is not None:
                 system.go_to_cpu(home)
-            stop = not fit or (index > 0 and leads and not _take_ticket())
+            stop = not fit or (index > 0 and leads and not self._node.take_ticket())
             if barrier.wait(stop) if barrier else stop:
                 break
-            if not self._run(assignment, batch.cwd, shares) or not self._hire.reusable:
+            if not self._run(assignment, batch.cwd, shares) or not self._setup.reusable:
                 return False
             if barrier:
                 barrier.wait()
@@ -96,9 +94,9 @@ class Worker:
         outcome = Outcome(assignment.job, began, began, b"")
         doing = "raised"
         try:
-            self._surroundings.restore(assignment, cwd)
+            self._process.restore(assignment, cwd)
             function, args, kwargs = _open(assignment, shares)
-            node.progress = Progress(node, snapshot, self._marker.mark)
+            node.progress = LoopProgress(node, snapshot, self._marker.mark)
             value = function(*args, **kwargs)
             del function, args, kwargs
             doing = "returned a value that cannot be pickled:"
@@ -118,7 +116,7 @@ class Worker:
     def _wrap(self, value: object, assignment: Assignment, outcome: Outcome) -> bytes | Blob:
         if not isinstance(assignment.call, Function):
             return pickles.dumps(value)
-        if self._hire.rank:
+        if self._setup.rank:
             return b""
         outcome.summary, pickled = to_stored(value)
         return Blob.of(pickled) if pickled and len(pickled) >= LARGE else pickled or b""
@@ -140,7 +138,7 @@ class Worker:
         if doing == "raised" and isinstance(error, Exception):
             with contextlib.suppress(Exception):  # The client has the text in any case.
                 pickled = cloudpickle.dumps(error)
-        return pickles.dumps((self._hire.rank, text, pickled))
+        return pickles.dumps((self._setup.rank, text, pickled))
 
     def _await_output(self) -> None:
         """Wait until the node has read all that this job wrote, so that none is taken for the next one's."""
@@ -148,20 +146,15 @@ class Worker:
         for stream in self._streams:
             if not stream.closed:
                 stream.flush()
-        while self._unread.poll(0):
+        while any(map(_is_unread, self._pipes)):
             time.sleep(20e-6)
 
     def _hand_in(self, outcome: Outcome, payload: bytes | Blob) -> None:
         blobs = [payload] if isinstance(payload, Blob) else []
         outcome.value = 0 if isinstance(payload, Blob) else payload
         data = spool(outcome)
-        if not blobs and not outcome.error and len(data) <= select.PIPE_BUF:
-            try:
-                os.write(WORKER_FDS.spool, data)
-                return
-            except BlockingIOError:
-                pass
-        self._node.send(Report(self._hire.crew, data), blobs)
+        if blobs or outcome.error or not self._node.spool(data):
+            self._node.send(Report(self._setup.crew, data), blobs)
 
     def _left_nothing_behind(self, count_communicators: bool) -> bool:
         if threading.active_count() > 1 and sum(not thread.daemon for thread in threading.enumerate()) > 1:
@@ -172,8 +165,8 @@ class Worker:
             return True
         if not (mpi := live_mpi()):
             return False
-        leftovers = census.of(mpi)
-        return leftovers.is_clean() and not (count_communicators and leftovers.is_crowded())
+        check = leftovers.of(mpi)
+        return check.is_clean() and not (count_communicators and check.is_crowded())
 
 
 def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[..., Any], Any, Any]:
@@ -189,11 +182,8 @@ def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[...
     return calls.constant_function(function) if type(function) is bytes else function, args, kwargs
 
 
-def _take_ticket() -> bool:
-    try:
-        return bool(os.read(WORKER_FDS.tickets, 1))
-    except BlockingIOError:
-        return False
+def _is_unread(pipe: int) -> bool:
+    return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
 
 
 def _has_children() -> bool:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from hcrt.wire import page as slots
 from hcrt.wire.blob import POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.channel import Channel
-from hcrt.wire.control import NEVER, STEP_BITS, Hire, HoldAt, Order
+from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, NodeCommand, Spawn
 from hcrt.wire.mail import ForWorker
 from hcrt.wire.requests import Message
 from hcrt.wire.spawning import WORKER_FDS
 
 if TYPE_CHECKING:
-    from hcrt.worker.progress import Progress
+    from hcrt.worker.progress import LoopProgress
 
 _LONGEST_NAP = 0.02
 
@@ -27,18 +27,32 @@ class Link:
     def __init__(self) -> None:
         for fd in range(WORKER_FDS.channel, WORKER_FDS.unread_stderr + 1):
             os.set_inheritable(fd, False)
-        self._channel = Channel(socket.socket(fileno=WORKER_FDS.channel), Order)
+        self._channel = Channel(socket.socket(fileno=WORKER_FDS.channel), NodeCommand)
         self._poll = select.poll()
         self._poll.register(WORKER_FDS.channel, select.POLLIN)
-        self.hire: Hire = self._channel.receive()[0]
+        self.setup: Spawn = self._channel.receive()[0]
         self.page = slots.map_page(WORKER_FDS.page)
-        self.hold = HoldAt(self.hire.crew, 0, NEVER)  # The latest such order.
-        self.progress: Progress | None = None  # Of the job that is running.
+        self.hold = HoldAt(self.setup.crew, 0, NEVER)  # The latest such order.
+        self.progress: LoopProgress | None = None  # Of the job that is running.
         self.mail: deque[tuple[ForWorker, list[Blob]]] = deque()  # Not yet looked at.
         os.register_at_fork(after_in_child=_disown)
 
-    def send(self, tidings: Message, blobs: Sequence[Blob] = ()) -> None:
-        self._channel.send(tidings, blobs)
+    def send(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
+        self._channel.send(event, blobs)
+
+    def spool(self, outcome: bytes) -> bool:
+        """Leave an outcome for the node without waking it, and return whether there was room."""
+        try:
+            return len(outcome) <= select.PIPE_BUF and bool(os.write(WORKER_FDS.spool, outcome))
+        except BlockingIOError:
+            return False
+
+    def take_ticket(self) -> bool:
+        """Claim the next job of a batch, unless the node has taken it back."""
+        try:
+            return bool(os.read(WORKER_FDS.tickets, 1))
+        except BlockingIOError:
+            return False
 
     def pending(self) -> bool:
         return self._channel.buffered or bool(self._poll.poll(0))

@@ -18,7 +18,7 @@ from hcrt.worker.link import Link
 _WINDOW_BYTES, _WINDOW_LETTERS = 32 << 20, 1024
 _MOST_REPLAYED_BYTES = 64 << 20
 _STALL_REPORT_PERIOD = 1.0
-_NAME_PATIENCE, _NAME_RETRY = 10.0, 0.05  # A job may write to one that is submitted a moment after it.
+_NAME_TIMEOUT, _NAME_RETRY = 10.0, 0.05  # A job may write to one that is submitted a moment after it.
 
 _serials = itertools.count(1)  # Of questions. An answer may come when a later job has the worker.
 
@@ -136,9 +136,9 @@ class Mailbox:
         return received.open()
 
     def _look_up(self, name: str) -> int:
-        give_up = time.monotonic() + _NAME_PATIENCE
+        give_up = time.monotonic() + _NAME_TIMEOUT
         while True:
-            self._node.send(Lookup(self._node.hire.crew, self._new_question(), self._me, name))
+            self._node.send(Lookup(self._node.setup.crew, self._new_question(), self._me, name))
             while (answer := self._answer) is None:
                 self._hear(None)
             if answer.job:
@@ -184,7 +184,7 @@ class Mailbox:
             while not self._hear(time.monotonic() + _STALL_REPORT_PERIOD):
                 writers = sorted({job for job, _ in self.letters.had})
                 seconds += _STALL_REPORT_PERIOD  # Not by the clock, which runs on in a suspended launch.
-                self._node.send(Stalled(self._node.hire.crew, serial, self._me, seconds, peer, writers))
+                self._node.send(Stalled(self._node.setup.crew, serial, self._me, seconds, peer, writers))
             if self._answer and not condition():
                 return self._answer.error
         return ""

@@ -12,8 +12,8 @@ def work(script: list[str]) -> None:
     """Run a script as `python` would with these arguments or, given none, batches of functions."""
     faulthandler.enable()
     node = link.current = link.Link()
-    if len(node.hire.machines) > 1:
-        _unlink_memory_on_import(node.hire.world)
+    if node.setup.size > 1:
+        _unlink_memory_on_import(node.setup.world)
     if script:
         scripts.run(node, script)
     else:

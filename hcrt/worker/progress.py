@@ -25,7 +25,7 @@ from hcrt.wire.control import (
     Saved,
     Waiting,
 )
-from hcrt.worker import census, generators, sources
+from hcrt.worker import generators, leftovers, sources
 from hcrt.worker.causes import describe
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.mailbox import Letters, Mailbox
@@ -40,14 +40,14 @@ _libc = ctypes.CDLL(None)
 
 
 def await_snapshot(node: Link) -> Snapshot:
-    node.send(Waiting(node.hire.crew))
+    node.send(Waiting(node.setup.crew))
     while True:
         order, blobs = node.receive()
         if isinstance(order, Restore):
             return Snapshot.unpack(blobs[0])
 
 
-class Progress:
+class LoopProgress:
     def __init__(self, node: Link, snapshot: Snapshot | None, mark: Callable[[], generators.Mark]) -> None:
         self._node = node
         self._snapshot = snapshot
@@ -93,7 +93,7 @@ class Progress:
             page[slots.STATE_BYTES] = estimate_size(state) + self._kept_bytes
             page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
             if self._loops == 1 and not resumed:
-                self._node.send(Pace(self._node.hire.crew, page[slots.JOB], True))
+                self._node.send(Pace(self._node.setup.crew, page[slots.JOB], True))
             # `until` was asked before the state was saved, and may be collective or count its calls.
             while point < last_point and (resumed or not (until and until(state))):
                 resumed = False
@@ -145,7 +145,7 @@ class Progress:
         assert snapshot
         state = thaw(snapshot.state)
         self._snapshot = None
-        node.send(Restored(node.hire.crew))
+        node.send(Restored(node.setup.crew))
         # Until the host says so, the old module may be the one that goes on.
         while not isinstance(node.receive(serve_mpi=True)[0], HoldAt):
             pass
@@ -157,7 +157,7 @@ class Progress:
         while node.pending():
             node.receive()
         while point >= node.hold.point:
-            node.send(Position(node.hire.crew, node.hold.pause, point, True))
+            node.send(Position(node.setup.crew, node.hold.pause, point, True))
             order = None
             while not isinstance(order, HoldAt):
                 order, blobs = node.receive(serve_mpi=True)
@@ -166,7 +166,7 @@ class Progress:
 
     def _save(self, order: Save, point: int, state: object, room: Blob | None) -> None:
         saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
-        if (mpi := live_mpi()) and census.of(mpi).has_traffic():
+        if (mpi := live_mpi()) and leftovers.of(mpi).has_traffic():
             saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
         if order.node is not None and (edited := sources.changed()):
             saved.error = f"runs {edited}, which has been edited since and would be run as it is now"

@@ -12,7 +12,7 @@ from mpi4py.run import set_abort_status
 from hcrt.wire.control import Failed, Returned
 from hcrt.worker import generators, link, sources
 from hcrt.worker.causes import describe, exit_code
-from hcrt.worker.progress import Progress, await_snapshot
+from hcrt.worker.progress import LoopProgress, await_snapshot
 
 # Python has these before it looks at the script's folder, so no file there takes their place.
 _FROM_THE_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat", "hcrt"})
@@ -20,9 +20,9 @@ _FROM_THE_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "
 
 def run(node: link.Link, arguments: list[str]) -> None:
     snapshot = await_snapshot(node) if os.environ["HCRT_RESUMED"] == "1" else None
-    node.begin(node.hire.job)
-    node.progress = Progress(node, snapshot, generators.fresh_mark)
-    typed = node.hire.argv  # It lacks the interpreter if that came from the script's first line.
+    node.begin(node.setup.job)
+    node.progress = LoopProgress(node, snapshot, generators.fresh_mark)
+    typed = node.setup.argv  # It lacks the interpreter if that came from the script's first line.
     sys.orig_argv[:] = typed if len(typed) > len(arguments) else [sys.executable, *arguments]
     failure: BaseException | None = None
     try:
@@ -38,10 +38,10 @@ def run(node: link.Link, arguments: list[str]) -> None:
     code = exit_code(failure) if failure else 0
     if link.current and failure and code:
         # Without an abort this rank would wait in MPI_Finalize for peers that are waiting for it.
-        set_abort_status(code if len(node.hire.machines) > 1 else 0)
+        set_abort_status(code if node.setup.size > 1 else 0)
         node.send(Failed(0, 0, describe(failure), code))
-    elif link.current and len(node.hire.machines) > 1:
-        node.send(Returned(node.hire.crew))
+    elif link.current and node.setup.size > 1:
+        node.send(Returned(node.setup.crew))
     raise failure if isinstance(failure, SystemExit) else SystemExit(code)
 
 

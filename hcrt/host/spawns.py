@@ -1,0 +1,89 @@
+"""What the nodes are told in order to start a crew."""
+
+import os
+from collections.abc import Iterator
+
+from hcrt.schedule.records import Command, Context, Options
+from hcrt.schedule.state import JobEntry
+from hcrt.wire.control import Spawn
+from hcrt.wire.environment import THREAD_VARIABLES
+from hcrt.wire.roster import Roster
+
+
+def worker_nodes(options: Options, granted: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the nodes of a grant that hold a worker, by rank."""
+    return granted[:1] if options.launcher else granted[:: options.threads]
+
+
+def spawn_commands(
+    roster: Roster,
+    crew: int,
+    job: JobEntry,
+    context: Context,
+    granted: tuple[int, ...],
+    gpus: tuple[tuple[str, ...], ...],
+    resumes: bool,
+    reusable: bool,
+) -> Iterator[tuple[int, Spawn]]:
+    """Yield each node that is to hold a worker of the crew, with its command."""
+    options = job.options
+    nodes = granted[:: options.threads]
+    names = [roster.member(node).machine for node in nodes]
+    argv = job.task.argv if isinstance(job.task, Command) else ()
+    env = {
+        "HCRT_JOB": str(job.id),
+        "HCRT_SIZE": str(len(nodes)),
+        "HCRT_NODES": ",".join(map(roster.network.name, nodes)),
+        "HCRT_ATTEMPT": str(attempt_of(job)),
+        "HCRT_RESUMED": str(int(resumes)),
+    }
+    if options.launcher:  # It starts all the ranks, so it gets all that they were granted.
+        fill = {"{ranks}": str(len(nodes)), "{machines}": ",".join(names)}
+        argv = (*(_fill(word, fill) for word in options.launcher), *argv)
+        gpus = (
+            tuple(gpu for own, name in zip(gpus, names, strict=False) if name == names[0] for gpu in own),
+        )
+        nodes, names = nodes[:1], names[:1]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    machines = [numbers[name] for name in names]
+    world = "" if options.launcher else f"hcrt_{os.urandom(8).hex()}"
+    cwd, cores = folder_of(job, context), len(granted) // len(nodes)
+    for rank, node in enumerate(nodes):
+        own = [roster.member(node) for node in granted[rank * cores : (rank + 1) * cores]]
+        cpus = {cpu for member in own if member.machine == names[rank] for cpu in member.cpus}
+        settings = dict.fromkeys(THREAD_VARIABLES, str(options.threads)) if options.threads > 1 else {}
+        settings |= options.env
+        if options.gpus:
+            settings["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank])
+        hire = Spawn(
+            crew,
+            rank,
+            machines,
+            world,
+            argv,
+            job.id if argv else 0,
+            cwd,
+            context.path,
+            options.stdin if rank == 0 else None,
+            context.env,
+            settings | env | {"HCRT_RANK": str(rank)},
+            sorted(cpus) if cores > 1 else [],
+            roster.homes.get(roster.ranks[node]),
+            reusable,
+            (roster.network.spec, roster.network.size),
+        )
+        yield node, hire
+
+
+def attempt_of(job: JobEntry) -> int:
+    return job.attempts + (job.state == "queued")
+
+
+def folder_of(job: JobEntry, context: Context) -> str:
+    return os.path.join(context.cwd, job.options.cwd) if job.options.cwd else context.cwd
+
+
+def _fill(word: str, values: dict[str, str]) -> str:
+    for placeholder, value in values.items():
+        word = word.replace(placeholder, value)
+    return word

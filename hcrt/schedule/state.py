@@ -1,0 +1,288 @@
+"""The state of a run, as a fold over its records.
+
+The scheduler changes a job only by applying a record here, and a reader of the journal applies the same
+records, so both always see the same run.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import chain
+from posixpath import basename
+from typing import Any
+
+from msgspec import Struct
+
+from hcrt.schedule.records import (
+    Call,
+    Checkpointed,
+    Context,
+    Created,
+    Ended,
+    Faulted,
+    Function,
+    JobRanges,
+    JobState,
+    Launched,
+    Moved,
+    Moving,
+    NodeChanged,
+    Noted,
+    Options,
+    Record,
+    Requeued,
+    Started,
+    Stayed,
+    Stopped,
+    Submitted,
+    Task,
+    Traffic,
+)
+from hcrt.topology.network import Network, parse_network
+
+
+class JobEntry(Struct, gc=False, eq=False):
+    id: int
+    task: Task
+    options: Options
+    context: int
+    parameters: dict[str, Any] | None
+    submitted: float
+    state: JobState = "queued"
+    note: str = ""  # What the latest record had to say about it.
+    nodes: tuple[int, ...] = ()  # Where it runs or ended.
+    network: Network | None = None  # The one that `nodes` belong to: a later launch may have another.
+    attempts: int = 0  # Times that it has started.
+    failures: int = 0  # Retries spent.
+    losses: int = 0  # Attempts in this launch that ended with one of its nodes.
+    migrations: int = 0
+    checkpoint: int | None = None  # The step of the latest.
+    started: float | None = None
+    ended: float | None = None
+    exit_code: int | None = None
+    result: Any = None
+    pickled: bool = False
+
+    @property
+    def name(self) -> str:
+        task = self.task
+        if self.options.name:
+            return self.options.name
+        if isinstance(task, Call):
+            return task.label
+        if isinstance(task, Function):
+            return task.target
+        program, *arguments = task.argv
+        script = next((word for word in arguments if word.endswith(".py")), program)
+        return basename(script if basename(program).startswith("python") else program)
+
+
+def job_ids(ranges: JobRanges) -> Iterator[int]:
+    return chain.from_iterable(range(first, last + 1) for first, last in ranges)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+class RunState:
+    def __init__(self) -> None:
+        self.jobs: dict[int, JobEntry] = {}
+        self.running: dict[int, JobEntry] = {}  # Those that are moving too.
+        self.contexts: dict[int, Context] = {}
+        self.created: Created | None = None
+        self.launch: Launched | None = None
+        self.network: Network | None = None
+        self.stopped: Stopped | None = None
+        self.node_states: dict[int, str] = {}
+        self.faults: frozenset[tuple[int, int]] = frozenset()
+        self._ended: dict[str, int] = dict.fromkeys(("done", "failed", "timeout", "cancelled", "skipped"), 0)
+        # For each `after` that was asked about, the jobs that it may still wait for, last first.
+        self._awaited: dict[JobRanges, list[int]] = {}
+        self._appliers: dict[type, Callable[[Any], None]] = {
+            Created: self._on_created,
+            Launched: self._on_launched,
+            Context: self._on_context,
+            Submitted: self._on_submitted,
+            Started: self._on_started,
+            Noted: self._on_noted,
+            Requeued: self._on_requeued,
+            Moving: self._on_moving,
+            Moved: self._on_moved,
+            Stayed: self._on_stayed,
+            Checkpointed: self._on_checkpointed,
+            Ended: self._on_ended,
+            NodeChanged: self._on_node_changed,
+            Faulted: self._on_faulted,
+            Traffic: lambda record: None,
+            Stopped: self._on_stopped,
+        }
+
+    def apply(self, record: Record) -> None:
+        self._appliers[type(record)](record)
+
+    def requeue_running(self, reason: str) -> None:
+        """The launch is gone, and with it whatever was running."""
+        for job in list(self.running.values()):
+            self._on_requeued(Requeued(0.0, job.id, reason, "interrupted"))
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.jobs) - sum(self._ended.values())
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How many jobs are in each state."""
+        counts: Counter[str] = Counter(job.state for job in self.running.values())
+        counts.update(self._ended, queued=self.unfinished - len(self.running))
+        return +counts
+
+    @property
+    def holders(self) -> dict[int, int]:
+        """The id of the job that runs on each busy node."""
+        return {node: job.id for job in self.running.values() for node in job.nodes}
+
+    def reason(self, job: JobEntry) -> str:
+        """Why a job waits, moves or ended as it did."""
+        if job.state != "queued":
+            return job.note
+        return f"{job.note}; {self._wait(job)}" if job.note else self._wait(job)
+
+    def job_record(self, job: JobEntry) -> dict[str, Any]:
+        return {
+            "id": job.id,
+            "name": job.name,
+            "state": job.state,
+            "reason": self.reason(job),
+            "ranks": job.options.ranks,
+            "nodes": [job.network.name(node) for node in job.nodes] if job.network else [],
+            "exit_code": job.exit_code,
+            "attempts": job.attempts,
+            "migrations": job.migrations,
+            "submitted": job.submitted,
+            "started": job.started,
+            "ended": job.ended,
+        }
+
+    def node_records(self) -> list[dict[str, Any]]:
+        if self.launch is None or self.network is None:
+            return []
+        holders = self.holders
+        records = []
+        for site in self.launch.sites:
+            state = self.node_states[site.node]
+            if state == "up":
+                state = "busy" if site.node in holders else "free"
+            records.append(
+                {
+                    "address": self.network.name(site.node),
+                    "machine": site.machine,
+                    "pid": site.pid,
+                    "state": state,
+                    "job": holders.get(site.node),
+                }
+            )
+        return records
+
+    def _wait(self, job: JobEntry) -> str:
+        options = job.options
+        if options.after:
+            if options.after not in self._awaited:
+                self._awaited[options.after] = list(job_ids(options.after))[::-1]
+            awaited = self._awaited[options.after]
+            while awaited and self.jobs[awaited[-1]].state == "done":
+                awaited.pop()
+            if awaited:
+                return f"waiting for job {awaited[-1]}"
+        if self.launch is None or self.stopped:
+            return "waiting for the run to be resumed" if self.launch else "waiting for the launch"
+        needs = counted(options.ranks * options.threads, "node")
+        if options.on:
+            needs += f" in {options.on}"
+        elif not options.split:
+            needs = f"a subcube of {needs}"
+        if options.gpus:
+            needs += f" and {counted(options.ranks * options.gpus, 'GPU')}"
+        return f"waiting its turn for {needs}"
+
+    def _on_created(self, record: Created) -> None:
+        self.created = record
+
+    def _on_launched(self, record: Launched) -> None:
+        self.requeue_running("its launch was lost")
+        for job in self.jobs.values():
+            job.losses = 0  # A launch that is killed takes its nodes along, which is no job's doing.
+        self.launch, self.stopped = record, None
+        self.network = parse_network(record.topology, len(record.sites))
+        self.node_states = {site.node: "up" for site in record.sites}
+        self.faults = frozenset()
+
+    def _on_context(self, record: Context) -> None:
+        self.contexts[record.id] = record
+
+    def _on_submitted(self, record: Submitted) -> None:
+        self.jobs[record.id] = JobEntry(
+            record.id, record.task, record.options, record.context, record.parameters, record.time
+        )
+
+    def _on_started(self, record: Started) -> None:
+        job = self.running[record.id] = self.jobs[record.id]
+        job.state = "running"
+        job.note = ""
+        job.nodes = record.nodes
+        job.network = self.network
+        job.started = record.time
+        job.attempts += 1
+
+    def _on_noted(self, record: Noted) -> None:
+        self.jobs[record.id].note = record.reason
+
+    def _on_requeued(self, record: Requeued) -> None:
+        job = self.jobs[record.id]
+        self.running.pop(job.id, None)
+        if record.cause == "failure":
+            job.failures += 1
+        elif record.cause == "node":
+            job.losses += 1
+        elif record.cause == "reopened":
+            self._ended[job.state] -= 1
+            job.failures = job.losses = 0
+            job.ended = job.exit_code = None
+        job.state, job.note, job.nodes, job.started = "queued", record.reason, (), None
+
+    def _on_moving(self, record: Moving) -> None:
+        job = self.jobs[record.id]
+        assert self.network
+        job.state, job.note = "moving", f"to {self.network.describe(record.to)}, {record.reason}"
+
+    def _on_moved(self, record: Moved) -> None:
+        job = self.jobs[record.id]
+        job.state, job.note, job.nodes = "running", "", record.nodes
+        job.migrations += 1
+
+    def _on_stayed(self, record: Stayed) -> None:
+        job = self.jobs[record.id]
+        job.state, job.note = "running", f"could not move: {record.reason}"
+
+    def _on_checkpointed(self, record: Checkpointed) -> None:
+        self.jobs[record.id].checkpoint = record.step
+
+    def _on_ended(self, record: Ended) -> None:
+        job = self.jobs[record.id]
+        self.running.pop(record.id, None)
+        self._ended[record.state] += 1
+        job.state = record.state
+        job.note = record.reason
+        job.ended = record.time
+        job.exit_code = record.exit_code
+        job.result = record.result
+        job.pickled = record.pickled
+
+    def _on_node_changed(self, record: NodeChanged) -> None:
+        self.node_states[record.node] = record.state
+
+    def _on_faulted(self, record: Faulted) -> None:
+        self.faults = frozenset(record.links)
+
+    def _on_stopped(self, record: Stopped) -> None:
+        self.requeue_running(f"stopped: {record.reason}")
+        self.stopped = record

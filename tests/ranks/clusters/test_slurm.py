@@ -1,0 +1,210 @@
+"""A real Slurm on test machines. It needs Debian's slurmctld, slurmd, slurm-client and munge."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.helpers.machines import Machines, can_make_machines
+from tests.helpers.program import BIN, ENV, Shell, until
+from tests.helpers.scripts import LAUNCH
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=alpha({address})
+SlurmUser=root
+# A requeued job waits until its credential has expired.
+AuthInfo=socket={folder}/munge,cred_expire=10
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd-%n.log
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1
+NodeName={names} NodeAddr={addresses} CPUs=4
+PartitionName=all Nodes=ALL Default=YES
+"""
+JOBS = """
+[[job]]
+name = "first"
+function = "work:mark"
+kwargs = { name = "first" }
+
+[[job]]
+name = "total"
+function = "work:total"
+ranks = 3
+kwargs = { x = 14 }
+
+[[job]]
+name = "count"
+function = "work:count"
+after = ["first", "total"]
+"""
+
+
+class Slurm:
+    def __init__(self, folder, machine):
+        self.env = ENV | {"SLURM_CONF": str(folder / "slurm.conf")}
+        self.machine = machine
+
+    def words(self, shell):
+        """What goes before a command that is typed on the first machine."""
+        return *self.machine.enter, "env", "-C", shell.path, f"SLURM_CONF={self.env['SLURM_CONF']}"
+
+    def run(self, *argv, cwd="/"):
+        argv = [*self.machine.enter, "env", "-C", cwd, *argv]
+        return subprocess.run(argv, env=self.env, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+    def submit(self, shell, *options):
+        script = LAUNCH / "slurm.sbatch", "jobs.toml"
+        return self.run("sbatch", "--parsable", "--output=out", *options, *script, cwd=shell.path)
+
+    def show(self, job, field):
+        return self.run("squeue", "--noheader", "--states=all", "--jobs", job, f"--Format={field}")
+
+    def await_state(self, job, state):
+        until(lambda: self.show(job, "State") == state)
+
+
+@contextmanager
+def slurm_on(folder, addresses):
+    if not (can_make_machines() and all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged")))):
+        pytest.skip("it needs Slurm, munge, and the right to make namespaces")
+    (folder / "slurm.conf").write_text(
+        CONFIGURATION.format(
+            folder=folder,
+            address=addresses["alpha"],
+            names=",".join(addresses),
+            addresses=",".join(addresses.values()),
+        )
+    )
+    (folder / "key").write_bytes(os.urandom(32))
+    (folder / "key").chmod(0o600)
+    with Machines(folder, tuple(addresses)) as machines:
+        slurm = Slurm(folder, machines["alpha"])
+        files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("log", "pid", "seed"))
+        slurm.run("munged", "--force", f"--socket={folder}/munge", f"--key-file={folder}/key", *files)
+        slurm.run("slurmctld")
+        for machine in machines:
+            Slurm(folder, machine).run("slurmd")
+        until(lambda: slurm.run("sinfo", "--noheader", "--format=%T %D") == f"idle {len(addresses)}")
+        yield slurm
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    with slurm_on(tmp_path_factory.mktemp("slurm"), {"alpha": "127.0.0.1"}) as slurm:
+        yield slurm
+
+
+@pytest.fixture(scope="module")
+def slurm_of_two(tmp_path_factory):
+    with slurm_on(tmp_path_factory.mktemp("slurm"), {"alpha": "10.77.0.1", "beta": "10.77.0.2"}) as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    shell.write("jobs.toml", JOBS)
+    return shell
+
+
+def machines_of(shell):
+    return sorted(node["machine"] for node in shell.json("nodes"))
+
+
+def results(shell):
+    return [row["result"] for row in shell.json("export")]
+
+
+def test_the_script_requeues_itself_at_the_time_limit_until_the_work_is_done(slurm, shell):
+    job = slurm.submit(shell, "--ntasks=4", "--time=1")
+    shell.await_file("stepping")
+    assert machines_of(shell) == ["alpha"] * 4
+    slurm.await_state(job, "PENDING")
+    assert "walltime" in shell.read("out")
+    shell.write("go", "")
+    slurm.await_state(job, "COMPLETED")
+    assert slurm.show(job, "RestartCnt") == "1"
+    assert shell.read("marks") == "first\n"
+    _, total, first_step = results(shell)
+    assert total == {"sum": 42} and first_step > 0
+
+
+def test_a_cancelled_script_stays_cancelled_and_a_new_one_goes_on_in_a_larger_allocation(slurm, shell):
+    job = slurm.submit(shell, "--ntasks=3")
+    shell.await_file("stepping")
+    slurm.run("scancel", job)
+    slurm.await_state(job, "CANCELLED")
+    assert shell.states() == {"first": "done", "total": "done", "count": "queued"}
+    shell.write("go", "")
+    job = slurm.submit(
+        shell, "--ntasks=2", "--cpus-per-task=2", f"--export=ALL,HCRT_DIR=hcrt-runs/slurm-{job}"
+    )
+    slurm.await_state(job, "COMPLETED")
+    assert machines_of(shell) == ["alpha"] * 4
+    assert shell.read("marks") == "first\n"
+    assert results(shell)[2] > 0
+
+
+def test_the_script_spans_the_machines_of_its_allocation(slurm_of_two, shell):
+    shell.write("go", "")
+    slurm_of_two.await_state(slurm_of_two.submit(shell, "--nodes=2", "--ntasks-per-node=2"), "COMPLETED")
+    assert machines_of(shell) == ["alpha", "alpha", "beta", "beta"]
+    assert results(shell) == [None, {"sum": 42}, 0]
+
+
+@pytest.mark.parametrize(("cluster", "nodes"), [("slurm", 1), ("slurm_of_two", 2)])
+def test_under_srun(request, shell, cluster, nodes):
+    srun = *request.getfixturevalue(cluster).words(shell), "srun", f"--nodes={nodes}", "--ntasks=4"
+    shell.write("go", "")
+    assert "srun --mpi=pmi2" in shell.hcrt("run", "jobs.toml", before=(*srun, "--mpi=none"), code=2).stderr
+    shell.hcrt("run", "jobs.toml", before=(*srun, "--mpi=pmi2"))
+    assert len(machines_of(shell)) == 3 and len(set(machines_of(shell))) == nodes
+    assert results(shell) == [None, {"sum": 42}, 0]
+
+
+def test_scancel_checkpoints_a_launch_of_srun(slurm, shell):
+    srun = *slurm.words(shell), "srun", "--mpi=pmi2", "--ntasks=4", "--job-name=doomed"
+    with shell.begin("run", "jobs.toml", before=srun) as process:
+        shell.await_file("stepping")
+        slurm.run("scancel", "--name=doomed")
+        process.communicate(timeout=60)
+    shell.write("go", "")
+    shell.hcrt("resume")
+    assert results(shell)[2] > 0
+
+
+def test_a_cube_inside_a_step_keeps_to_the_steps_cores(slurm_of_two, shell):
+    code = "import hcrt\nwith hcrt.Cube() as cube: print(sorted(node['machine'] for node in cube.nodes()))"
+    step = "srun", "--nodes=1", "--ntasks=1", "--cpus-per-task=2", BIN / "python", "-c", code
+    output = slurm_of_two.run("salloc", "-Q", "--nodes=2", "--ntasks-per-node=2", *step, cwd=shell.path)
+    assert output == "['alpha', 'alpha']"
+
+
+@pytest.mark.parametrize(("launcher", "nodes"), [("", 4), ("srun --overlap --mpi=pmi2 --ntasks=4", 3)])
+def test_typed_into_the_shell_of_an_interactive_step(slurm, shell, launcher, nodes):
+    shell.write("go", "")
+    # The step's other tasks have no terminal, and end at once.
+    shell = "sh", "-c", f'[ -t 0 ] || exit 0; {launcher} "$0" "$@"'
+    srun = *slurm.words(shell), "srun", "--pty", "--mpi=pmi2", "--ntasks=4", *shell
+    ours, terminal = os.openpty()
+    try:
+        shell.hcrt("run", "jobs.toml", before=srun, stdin=terminal, stdout=terminal)
+    finally:
+        os.close(ours)
+        os.close(terminal)
+    assert machines_of(shell) == ["alpha"] * nodes
+    assert results(shell) == [None, {"sum": 42}, 0]

@@ -1,0 +1,199 @@
+"""The report: its figures, and the page in a real browser."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+from click.testing import CliRunner
+from msgspec.structs import replace
+from playwright.sync_api import expect, sync_playwright
+
+from hcrt.cli.main import cli
+from hcrt.schedule.records import Command, Context, Ended, Moving, Options, Started, Stopped, Submitted
+from hcrt.store.journal import Journal
+from hcrt.store.rundir import RunDirectory
+from hcrt.views.history import History
+from hcrt.views.page import page as html
+from tests.helpers.runs import EVENTFUL, T, eventful, launched, simulated, up_to
+
+# The mean colour of five pixels of the timeline.
+COLOUR_AT = """([x, y]) => {
+  const { data } = byId("timeline").getContext("2d").getImageData(x - 2, y, 5, 1);
+  return [0, 1, 2].map((part) => [0, 4, 8, 12, 16].reduce((sum, at) => sum + data[at + part], 0) / 5);
+}"""
+IDLE, FAILED = [0xF1, 0xF3, 0xF7], [0xD1, 0x34, 0x2F]
+
+
+def test_a_job_has_a_stint_for_each_place_that_it_held():
+    history = History(EVENTFUL, None)
+    stints = [(s.job, history.places[s.place].name, s.start, s.end, s.outcome) for s in history.stints]
+    assert stints == [
+        (1, "0**", 0, 8, "done"),
+        (2, "10*", 1, 4, "moved"),
+        (4, "110", 1, 2, "failed"),
+        (2, "11*", 4, 9, "done"),
+        (3, "101", 4, 5, "requeued"),
+    ]
+    assert [(outage.row, outage.start, outage.end) for outage in history.outages] == [(6, 5, 10)]
+
+
+@pytest.mark.parametrize("first", [EVENTFUL, EVENTFUL[:-1]], ids=["stopped", "died"])
+def test_the_time_between_launches_counts_for_nothing(first):
+    day, end = T + 86400, first[-1].time - T
+    second = [
+        launched(day, size=2),
+        Started(day + 1, 5, (1,)),
+        Ended(day + 3, 5, "done"),
+        Stopped(day + 4, ""),
+    ]
+    history = History(first + second, None)
+    assert (history.now, history.capacity, history.first_waits[5]) == (end + 4, 8 * end + 2 * 4, end + 1)
+
+
+def test_a_live_run_goes_on_to_the_present():
+    assert [stint.end for stint in History(up_to(Moving), T + 60).stints] == [60, 60, 2]
+
+
+def test_the_environment_stays_out_of_the_page(tmp_path):
+    records = [*EVENTFUL[:1], Context(T, 1, "/", env={"TOKEN": "hunter2"}), replace(EVENTFUL[1], context=1)]
+    assert "hunter2" not in html(RunDirectory.create(tmp_path, records))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not installed")
+    expect.set_options(timeout=60_000)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=chromium)) as browser,
+    ):
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a run's report. It must raise no error, and ask for nothing but itself."""
+    page, errors, requests = browser.new_page(color_scheme="light"), [], []
+    page.set_default_timeout(60_000)
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def visit(rundir):
+        assert (
+            CliRunner().invoke(cli, ["report", "--dir", str(rundir.path)], catch_exceptions=False).exit_code
+            == 0
+        )
+        page.goto((rundir.path / "report.html").as_uri())
+        return page
+
+    yield visit
+    page.close()
+    assert errors == []
+    assert all(url.endswith("/report.html") for url in requests)
+
+
+def figures(page):
+    return {
+        lines[0]: lines[1] for lines in map(str.splitlines, page.locator("#figures > div").all_inner_texts())
+    }
+
+
+def spot(page, share, row):
+    """The point of an 8-node timeline that is this share of the way across, in this row."""
+    left = page.evaluate(
+        "byId('timeline').getContext('2d').getImageData(0, 13, 99, 1)"
+        ".data.findIndex((v, at) => at % 4 == 3 && v == 255) >> 2"
+    )
+    return {
+        "x": left + share * (page.locator("#timeline").bounding_box()["width"] - left),
+        "y": 12 + 36 * row + 5,
+    }
+
+
+def colour(page, share, row):
+    return page.evaluate(COLOUR_AT, list(spot(page, share, row).values()))
+
+
+def test_the_page_tells_what_happened(visit, tmp_path):
+    page = visit(eventful(tmp_path))
+    assert figures(page) == {
+        "Jobs": "6",
+        "Duration": "10 s",
+        "Utilisation": "62.5%",  # (4 * 8 + 2 * 8 + 1 + 1) / (8 * 10)
+        "Mean wait": "1.5 s",
+        "Migrations": "1",
+        "Faults": "2",
+    }
+    assert "110–100 (2.5\xa0MB)" in page.inner_text("#traffic")  # noqa: RUF001
+    assert "job 2 (mover) moved to 11*" in page.inner_text("#events")
+    assert "node 101 is down" in page.inner_text("#events")
+    assert colour(page, 0.15, 4) == FAILED
+    assert colour(page, 0.3, 4) == colour(page, 0.6, 7) == IDLE
+    assert colour(page, 0.3, 7) == colour(page, 0.6, 4) != IDLE  # The mover, before and after.
+    assert IDLE != colour(page, 0.7, 6) != FAILED  # Hatched.
+
+
+def test_the_timeline_zooms_and_opens_jobs(visit, tmp_path):
+    page = visit(eventful(tmp_path))
+    timeline = page.locator("#timeline")
+    timeline.hover(position=spot(page, 0.6, 4))
+    expect(page.locator("#tip")).to_contain_text("Job 2: mover")
+    timeline.drag_to(timeline, source_position=spot(page, 0.11, 0), target_position=spot(page, 0.19, 0))
+    assert colour(page, 0.9, 4) == FAILED
+    page.click("#unzoom")
+    timeline.click(position=spot(page, 0.6, 4))
+    expect(page.locator("#details")).to_contain_text("10* from 1 s, for 3 s: moved")
+
+
+def test_users_text_stays_text(visit, tmp_path):
+    page = visit(eventful(tmp_path / "<i>$run"))
+    page.fill("#search", "ONERROR failed")
+    expect(page.locator("#found")).to_contain_text("of 1")
+    page.press("#jobs tbody tr", "Enter")
+    details = page.inner_text("#details")
+    assert (
+        "</script><script>ran=1</script><img src=x onerror=ran=1>[red]$(x)'\"<!--\\x1b[2J\\x9b\\u202e"
+        in details
+    )
+    assert "caf\\xe9 <b>last words</b> \\x1b[31m" in details
+    assert page.inner_text("#title") == "<i>$run"
+    assert page.locator("img, b, i").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_runs_with_little_to_show(visit, tmp_path):
+    assert figures(visit(RunDirectory.create(tmp_path / "empty", EVENTFUL[:1])))["Jobs"] == "0"
+    with closing(Journal(rundir := eventful(tmp_path / "live", up_to(Moving)))):
+        assert "still live" in visit(rundir).inner_text("#about")
+
+
+@pytest.mark.parametrize(
+    ("spec", "size"), [("hypercube", 1024), ("torus-cube:2x3x8", None), ("tree-cube:4", None)]
+)
+def test_a_simulated_run_has_the_simulators_figures(visit, tmp_path, spec, size):
+    records, outcome = simulated(spec, size, 200)
+    page = visit(RunDirectory.create(tmp_path, records))
+    assert page.inner_text("#about").startswith("Simulated")
+    assert figures(page)["Utilisation"] == f"{outcome.utilisation:.1%}"
+    assert figures(page)["Mean wait"] == page.evaluate("(wait) => span(wait)", outcome.mean_wait)
+
+
+def test_100000_jobs_can_be_seen_searched_and_sorted(visit, tmp_path):
+    ids, task = range(1, 100_001), Command(("true",))
+    records = [EVENTFUL[0], *(Submitted(T, n, task, Options(name=f"case-{n}")) for n in ids), launched(T)]
+    for n in ids:
+        records += [Started(T + n, n, (0,)), Ended(T + n + 1, n, "failed" if n == 77_777 else "done")]
+    page = visit(RunDirectory.create(tmp_path, records))
+    rows = page.locator("#jobs tbody tr")
+    assert colour(page, 0.5, 0)[0] < 200  # Jobs far narrower than a pixel still add up to a bar.
+    assert rows.count() == 50
+    page.click("#later")
+    expect(rows.first).to_contain_text("case-51")
+    page.get_by_role("button", name="Start").click(click_count=2)
+    expect(rows.first).to_contain_text("case-100000")
+    page.fill("#search", "case-7777")
+    expect(rows).to_have_count(11)
+    page.select_option("#state", "failed")
+    expect(rows).to_contain_text(["case-77777"])
