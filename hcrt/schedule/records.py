@@ -97,7 +97,10 @@ class Context(Event):
     id: int
     cwd: str
     path: tuple[str, ...] = ()  # Put in front of sys.path, for functions.
-    env: dict[str, str] | None = None  # None stands for the environment of the launch.
+    env: dict[str, str] | None = None  # None stands for the environment of the launch, as below.
+    raw_env: tuple[bytes, ...] = ()  # The variables that are not UTF-8, each as NAME=VALUE.
+    umask: int | None = None
+    limits: dict[str, int] | None = None  # Soft ones, by names such as "STACK". No limit is -1.
 
 
 class Submitted(Event):

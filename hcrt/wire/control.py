@@ -272,6 +272,10 @@ class Want(Message):
     share: int
 
 
+class Crowded(Message):
+    """A worker cannot start for want of processes, memory or descriptors. Idle crews should be let go."""
+
+
 class Probed(Message):
     """The answer to a `Probe` or an `Inject`."""
 
@@ -307,6 +311,7 @@ NodeEvent = (
     | Prepared
     | Restored
     | Want
+    | Crowded
     | MailEvent
     | Probed
     | Beat

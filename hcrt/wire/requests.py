@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from hcrt.schedule.records import EndState, Options, Task
+from hcrt.schedule.records import Context, EndState, Options, Task
 
 
 class Settings(Struct, frozen=True):
@@ -35,9 +35,17 @@ Payload = bytes | int
 
 
 class Submitter(Struct, array_like=True):
+    """What a job inherits from the process that submits it. `Context` explains the fields."""
+
     cwd: str
     path: tuple[str, ...]
     env: dict[str, str]
+    raw_env: tuple[bytes, ...] = ()
+    umask: int | None = None
+    limits: dict[str, int] | None = None
+
+    def context(self, time: float, id: int) -> Context:
+        return Context(time, id, self.cwd, self.path, self.env, self.raw_env, self.umask, self.limits)
 
 
 class NewJob(Struct, array_like=True, gc=False):
