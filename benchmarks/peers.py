@@ -1,7 +1,7 @@
 """hcrt on its default settings, beside each peer at its best. Run `python benchmarks/peers.py [NAME]...`.
 
-`launch/install bench` installs the peers. Each trial is a new launch, and the contenders take turns. A ratio
-above 1 means that hcrt is ahead, and targets are judged against the best peer of this very run.
+`launch/install mpich,bench` installs the peers. Each trial is a new launch, and the contenders take turns.
+A ratio above 1 means that hcrt is ahead, and targets are judged against the best peer of this very run.
 """
 
 import importlib.util
@@ -27,7 +27,7 @@ class Contender:
 
     def obstacle(self):
         if self.listens and not importlib.util.find_spec(self.package):
-            return "it is not installed (run launch/install bench)"
+            return "it is not installed (run launch/install mpich,bench)"
         if self.listens and not can_isolate():
             return "it listens on all interfaces, and `unshare` and `ip` could not make a network namespace"
         return None

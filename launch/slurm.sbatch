@@ -15,10 +15,10 @@ walltime=()
 end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format %e | head -n 1)
 [[ $end =~ ^[0-9]+$ ]] && walltime=(--walltime $((end - $(date +%s))))
 
-# After scancel or a preemption, wait for hcrt to stop, and leave what follows to Slurm.
-trap 'most_requeues=0' TERM
-hcrt run --dir "${HCRT_DIR:-hcrt-runs/slurm-$SLURM_JOB_ID}" "${walltime[@]}" "$@"
-status=$?
+# At scancel or a preemption, Slurm may signal this shell alone. Pass that on, and leave what follows to Slurm.
+trap 'most_requeues=0; kill -TERM $!' TERM
+hcrt run --dir "${HCRT_DIR:-hcrt-runs/slurm-$SLURM_JOB_ID}" "${walltime[@]}" "$@" &
+while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done # A trapped signal ends `wait` early.
 
 if ((status == 3 && ${SLURM_RESTART_COUNT:-0} < most_requeues)); then
     scontrol requeue "$SLURM_JOB_ID"

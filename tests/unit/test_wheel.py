@@ -24,7 +24,14 @@ def test_the_wheel_runs_a_job_and_writes_its_report(tmp_path):
     pip = sys.executable, "-m", "pip"
     run(*pip, "wheel", "--no-deps", ROOT)
     run(sys.executable, "-m", "venv", "--without-pip", "env")
-    run(*pip, "--python", "env/bin/python", "install", "--no-compile", *tmp_path.glob("hcrt-*.whl"))
+    run(
+        *pip,
+        "--python",
+        "env/bin/python",
+        "install",
+        "--no-compile",
+        f"{next(tmp_path.glob('hcrt-*.whl'))}[mpich]",
+    )
     (tmp_path / "jobs.toml").write_text(JOBS)
     bare = {"PATH": "/usr/bin:/bin"}
 
