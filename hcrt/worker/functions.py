@@ -51,6 +51,7 @@ class Worker:
             from mpi4py import MPI
 
             if setup.reusable:
+                leftovers.of(MPI)  # Now, while every rank is here and no job has left anything.
                 self._barrier = FlagBarrier(MPI.COMM_WORLD)
         self._process = ProcessState()
 

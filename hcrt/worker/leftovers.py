@@ -2,9 +2,11 @@
 
 A pending receive, or a message that nobody has matched, holds one of MPICH's request objects. MPICH counts
 those in its pool, but has no call that tells. So the count is found by experiment, among the library's own
-variables, and is trusted only once it has proved to show both kinds of leftover.
+variables. It is trusted only once it has shown both kinds of leftover between the job's own ranks, because
+a network module may keep unmatched messages to itself.
 """
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -23,74 +25,115 @@ _WRITABLE_PART = re.compile(r"^(\w+)-(\w+) rw.*/libmpi(?:ch)?\.so.*\n(?:\2-(\w+)
 
 
 class LeftoverCheck:
+    """Every rank of the job must make one at the same time."""
+
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
         self._probe = mpi.COMM_WORLD.Iprobe
-        self._nothing = [None, 0, mpi.BYTE]
         self._take_in_messages()  # They would upset the experiments.
-        self._pool = next(filter(self._shows_leftovers, self._candidates()), None)
+        # No receive of the job's can take a message from this communicator. Unlike Dup, making it cannot be
+        # confused with a collective that only some ranks have begun.
+        group = mpi.COMM_WORLD.Get_group()
+        private = mpi.COMM_WORLD.Create_group(group, _TAG)
+        self._pool = self._prove(private)
+        private.Free()
+        group.Free()
+
+    @property
+    def proved(self) -> bool:
+        """Whether leftovers can be seen. If not, which all ranks agree on, they are taken to be there."""
+        return self._pool is not None
 
     def is_clean(self) -> bool:
-        """Call this once no peer can be sending."""
+        """Return whether no message or request is left. Call this once no peer can be sending."""
         return not (self._take_in_messages() or self._pool is None or _held(self._pool))
 
     def has_traffic(self) -> bool:
-        """Like the opposite of `is_clean`, but persistent requests, which are made again, do not count."""
-        if self._take_in_messages():
+        """Return the opposite of `is_clean`, except that persistent requests do not count."""
+        if self._take_in_messages() or self._pool is None:
             return True
-        if self._pool is None or not _held(self._pool):
+        if not _held(self._pool):
             return False
         items, kind = gc.get_referents(*gc.get_objects()), self._mpi.Prequest
         return _held(self._pool) > len({item.handle for item in items if type(item) is kind and item})
 
     def is_crowded(self) -> bool:
+        """Return whether jobs have leaked so many communicators that MPI could run out."""
         spare = self._mpi.COMM_SELF.Dup()
         index: int = spare.handle & _HANDLE_INDEX
         spare.Free()
         return index > _MOST_COMMUNICATORS
 
+    def has_buffer(self) -> bool:
+        """Return whether a buffer for Bsend was attached, and detach it. Call this only if `is_clean`."""
+        for owner in (self._mpi, self._mpi.COMM_WORLD, self._mpi.COMM_SELF):
+            with contextlib.suppress(NotImplementedError, self._mpi.Exception):  # Before MPI 4.1.
+                if (buffer := owner.Detach_buffer()) is self._mpi.BUFFER_AUTOMATIC or len(buffer):
+                    return True
+        return False
+
     def _take_in_messages(self) -> bool:
         return bool(self._probe() or self._probe())
 
-    def _candidates(self) -> Iterator[memoryview]:
-        """Yield the pairs of integers whose second goes down and up with the number of free requests."""
-        variables = _variables_of_mpi()
-        for start in range(1, len(variables), _SEARCHED_AT_ONCE):
-            part = variables[start : start + _SEARCHED_AT_ONCE]
-            requests = [self._mpi.COMM_SELF.Recv_init(self._nothing, 0) for _ in range(_SAMPLE)]
-            lowered = part.copy()
-            for request in requests:
-                request.Free()
-            for at in start + np.flatnonzero(part == lowered + _SAMPLE):
-                yield variables[at - 1 : at + 1].data
+    def _prove(self, comm: Any) -> memoryview | None:
+        """Pass one message round the ranks, and return the count if it showed that message on all of them.
 
-    def _shows_leftovers(self, pool: memoryview) -> bool:
-        alone, letter, before = self._mpi.COMM_SELF, (self._nothing, 0, _TAG), _held(pool)
-        receive = alone.Irecv(*letter)
-        sees_receives = _held(pool) > before
-        alone.Send(*letter)
-        receive.Wait()
-        send = alone.Isend(*letter)
-        send.Test()
-        sees_messages = _held(pool) > before
-        alone.Recv(*letter)
-        send.Wait()
-        return sees_receives and sees_messages and _held(pool) == before
+        The message says whether every rank so far has seen it. Nothing else is sent meanwhile, which could
+        be mistaken for it.
+        """
+        before, after = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+        pool = next((pool for pool in _candidates(comm) if _shows_receive(pool, comm, before)), None)
+        seen = bytearray([True])
+        first_send = comm.Isend(b"\1", after, _TAG) if comm.rank == 0 else self._mpi.REQUEST_NULL
+        comm.Probe(before, _TAG)
+        if comm.size > 1:
+            first_send.Wait()  # Its own request must not be taken for the message.
+        unmatched = _held(pool) if pool else 0
+        comm.Recv(seen, before, _TAG)
+        first_send.Wait()
+        seen[0] &= pool is not None and _held(pool) < unmatched
+        if comm.rank:
+            comm.Send(seen, after, _TAG)
+        comm.Bcast(seen)
+        return pool if seen[0] else None
 
 
 @functools.cache
 def of(mpi: Any) -> LeftoverCheck:
+    """Return this process's check. The first call is collective over the job's ranks."""
     return LeftoverCheck(mpi)
 
 
+def _candidates(comm: Any) -> Iterator[memoryview]:
+    """Yield the pairs of integers whose second goes down and up with the number of free requests."""
+    variables = _variables_of_mpi()
+    for start in range(1, len(variables), _SEARCHED_AT_ONCE):
+        part = variables[start : start + _SEARCHED_AT_ONCE]
+        requests = [comm.Recv_init(bytearray(), comm.rank) for _ in range(_SAMPLE)]
+        lowered = part.copy()
+        for request in requests:
+            request.Free()
+        for at in start + np.flatnonzero(part == lowered + _SAMPLE):
+            yield variables[at - 1 : at + 1].data
+
+
+def _shows_receive(pool: memoryview, comm: Any, source: int) -> bool:
+    before = _held(pool)
+    receive = comm.Irecv(bytearray(), source, _TAG - 1)
+    shown = _held(pool) > before
+    receive.Cancel()
+    receive.Wait()
+    return shown
+
+
 def _held(pool: memoryview) -> int:
-    """A pool has the number of all its objects, and then that of the free ones."""
+    """Return the requests in use. A pool has the number of all its objects, then that of the free ones."""
     return pool[0] - pool[1]
 
 
 def _variables_of_mpi() -> "np.ndarray[Any, np.dtype[np.intc]]":
     """Return the library's writable memory: the end of its file, and the zeroed part that follows."""
-    with open("/proc/self/maps") as maps:
+    with open("/proc/self/maps", errors="replace") as maps:
         found = _WRITABLE_PART.search(maps.read())
     start, end = (int(found[1], 16), int(found[3] or found[2], 16)) if found else (0, 0)
     memory = memoryview((ctypes.c_char * (end - start)).from_address(start))
