@@ -194,6 +194,7 @@ class Report(ModuleMessage):
     elapsed: float = 0.0  # and for how long.
     unstarted: int = 0  # How many jobs, from the end of the batch, have been taken back.
     recalled: bool = False  # It answers a `Recall`. Every outcome so far is in it, or has come before it.
+    at_exit: bool = False  # The worker is about to exit, and this counts only if it does so with code 0.
 
 
 class Output(ModuleMessage):
