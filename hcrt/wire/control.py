@@ -264,7 +264,16 @@ class Prepared(ModuleMessage):
 
 
 class Restored(ModuleMessage):
-    """It has the state, is back at the safe point, and holds there."""
+    """It has the state, is back at the safe point, and holds there; or it cannot go on from that state."""
+
+    error: str = ""  # What follows "rank 3 " in a sentence. The module then waits to be ended.
+
+
+class Obstacle(ModuleMessage):
+    """The module can see already that a `Save` would be declined."""
+
+    job: int
+    reason: str  # What follows "rank 3 " in a sentence.
 
 
 class Want(Message):
@@ -311,6 +320,7 @@ NodeEvent = (
     | Waiting
     | Prepared
     | Restored
+    | Obstacle
     | Want
     | Crowded
     | MailEvent

@@ -12,8 +12,9 @@ STEPS = 6  # The step at which it ends; 0 if only `until` knows.
 STATE_BYTES = 7
 PRELUDE = 8  # Nanoseconds that the job has spent outside its loops, which a move spends again.
 EMBEDDED = 9  # The last job that called `hcrt.net.embed`.
+ENDING = 10  # Set by the node before it signals the worker to end, so that other SIGTERMs can be told apart.
 
-SIZE = 80
+SIZE = 88
 
 
 def map_page(fd: int) -> memoryview:

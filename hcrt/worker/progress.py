@@ -62,6 +62,12 @@ class LoopProgress:
         if snapshot:
             generators.rewind(snapshot.mark)
 
+    def expect_loop(self) -> None:
+        """The job's code mentions `iterate`, so follow its files from now on, and not just from its loop."""
+
+    def close(self) -> None:
+        """The job's code has returned or raised."""
+
     def open_mailbox(self) -> Mailbox:
         self._mailbox = self._mailbox or Mailbox(self._node, None)
         self._mailbox.inside_loop = self._inside
