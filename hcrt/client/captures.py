@@ -7,8 +7,9 @@ client's script, `rank` would be 0 on every rank of the job, and the answer sile
 import ast
 import functools
 import linecache
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
@@ -16,6 +17,10 @@ from hcrt.errors import Refused
 
 _PROPERTIES = frozenset({"rank", "size"})
 _METHODS = frozenset({"Get_rank", "Get_size"})
+_MAKES_COMMUNICATOR = re.compile(r"Dup|Clone|Split.*|Create.*|Sub|Get_group")
+# What these return is the same on every rank, whatever they are given.
+_SAME_EVERYWHERE = frozenset({"bcast", "Cube", "connect", "options", "submit", "map", "run", "result"})
+_LIKE_COMMUNICATOR = re.compile(r"comm|world|cart", re.IGNORECASE)
 _USUAL_NAMES = frozenset({"rank", "myrank", "my_rank", "RANK"})  # For when there is no source to read.
 _DEFAULT = "a default argument"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -32,7 +37,11 @@ def refuse_captured_rank(function: FunctionType, captured: Mapping[str, Any]) ->
     if any(sources):
         communicators = frozenset(name for name, value in list(scope.items()) if isinstance(value, mpi.Comm))
         own = _source(code.co_filename, scope)
-        suspects = _tainted(sources, own, code.co_firstlineno, communicators)
+        tainted, copies = _tainted(sources, own, code.co_firstlineno, communicators)
+        # A name that should hold the rank or the size, and holds neither, has been given another value.
+        world = mpi.COMM_WORLD
+        own_place = (world.rank, world.size) if mpi.Is_initialized() and not mpi.Is_finalized() else (0, 1)
+        suspects = tainted - {name for name in copies if not _is_among(captured.get(name), own_place)}
     else:
         suspects = frozenset(name for name in _USUAL_NAMES if type(captured.get(name)) is int)
     for name in sorted(suspects & (captured.keys() | {_DEFAULT})):
@@ -45,6 +54,10 @@ def refuse_captured_rank(function: FunctionType, captured: Mapping[str, Any]) ->
             )
 
 
+def _is_among(value: object, numbers: tuple[int, ...]) -> bool:
+    return type(value) is int and value in numbers
+
+
 def _source(filename: str, scope: dict[str, Any]) -> str:
     if filename == "<string>" and "-c" in sys.orig_argv[:-1]:
         return sys.orig_argv[sys.orig_argv.index("-c") + 1]
@@ -52,8 +65,13 @@ def _source(filename: str, scope: dict[str, Any]) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _tainted(sources: tuple[str, ...], own: str, line: int, communicators: frozenset[str]) -> frozenset[str]:
-    """Return the names, visible to the function that starts at this line, that come from a rank or size."""
+def _tainted(
+    sources: tuple[str, ...], own: str, line: int, communicators: frozenset[str]
+) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the names, visible to the function that starts at this line, that come from a rank or size.
+
+    The second set has those of them that were assigned the rank or the size itself.
+    """
     analysis = _Analysis(communicators)
     for source in sources:
         analysis.follow(_parse(source))
@@ -64,7 +82,7 @@ def _tainted(sources: tuple[str, ...], own: str, line: int, communicators: froze
                 analysis.enter(node)
             elif first == line and any(map(analysis.is_tainted, node.args.defaults)):
                 analysis.tainted.add(_DEFAULT)
-    return frozenset(analysis.tainted)
+    return frozenset(analysis.tainted), frozenset(analysis.copies)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,6 +96,7 @@ def _parse(source: str) -> ast.AST:
 class _Analysis:
     def __init__(self, communicators: frozenset[str]) -> None:
         self.tainted: set[str] = set()
+        self.copies: set[str] = set()
         self._communicators = {"COMM_WORLD", *communicators}
 
     def enter(self, function: ast.FunctionDef | ast.Lambda) -> None:
@@ -89,18 +108,30 @@ class _Analysis:
             if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr) and node.value:
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     self._assign(target, node.value, conditional or isinstance(node, ast.AugAssign))
+                if isinstance(node, ast.AugAssign):
+                    self.copies.discard(getattr(node.target, "id", ""))
+            elif isinstance(node, ast.For):
+                self._assign(node.target, node.iter, conditional)
+            elif isinstance(node, ast.withitem) and node.optional_vars:
+                self._assign(node.optional_vars, node.context_expr, conditional)
             if not isinstance(node, _SCOPES):
                 self.follow(node, conditional or isinstance(node, ast.If | ast.Try))
 
-    def is_tainted(self, value: ast.AST) -> bool:
-        for node in _walk(value):
-            if isinstance(node, ast.Name) and node.id in self.tainted:
-                return True
-            if isinstance(node, ast.Attribute) and (
-                node.attr in _METHODS or (node.attr in _PROPERTIES and self._is_communicator(node.value))
-            ):
-                return True
-        return False
+    def is_tainted(self, value: ast.AST, hidden: frozenset[str] = frozenset()) -> bool:
+        """`hidden` holds the variables of the comprehensions that the value is part of."""
+        match value:
+            case ast.Name(name):
+                return name in self.tainted and name not in hidden
+            case ast.Lambda():  # Its body is not worked out until it is called.
+                return False
+            case ast.Call(ast.Attribute(_, name) | ast.Name("Cube" as name)) if name in _SAME_EVERYWHERE:
+                return False
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                targets = (node for loop in value.generators for node in ast.walk(loop.target))
+                hidden |= {node.id for node in targets if isinstance(node, ast.Name)}
+        return self._is_place(value) or any(
+            self.is_tainted(each, hidden) for each in ast.iter_child_nodes(value)
+        )
 
     def _assign(self, target: ast.expr, value: ast.expr, may_keep: bool) -> None:
         if isinstance(target, ast.Tuple | ast.List):
@@ -112,17 +143,28 @@ class _Analysis:
                 self._communicators.add(target.id)
             elif self.is_tainted(value):
                 self.tainted.add(target.id)
+                (self.copies.add if self._is_place(value) else self.copies.discard)(target.id)
             elif not may_keep:
                 self.tainted.discard(target.id)
 
+    def _is_place(self, value: ast.AST) -> bool:
+        """Return whether an expression asks a communicator for its rank or size."""
+        match value:
+            case ast.Attribute(owner, name) if name in _PROPERTIES:
+                return self._is_communicator(owner)
+            case ast.Call(ast.Attribute(owner, name)) if (
+                name in _METHODS and _last_name(owner) != "COMM_SELF"
+            ):
+                # Datatypes and files have a Get_size too.
+                is_likely = name == "Get_rank" or _LIKE_COMMUNICATOR.search(_last_name(owner))
+                return bool(is_likely) or self._is_communicator(owner)
+        return False
+
     def _is_communicator(self, value: ast.expr) -> bool:
-        name = value.attr if isinstance(value, ast.Attribute) else getattr(value, "id", None)
-        return name in self._communicators
+        if isinstance(value, ast.Call) and isinstance(method := value.func, ast.Attribute):
+            return bool(_MAKES_COMMUNICATOR.fullmatch(method.attr)) and self._is_communicator(method.value)
+        return _last_name(value) in self._communicators
 
 
-def _walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Like ast.walk, but a lambda's body is not worked out until it is called."""
-    if not isinstance(node, ast.Lambda):
-        yield node
-        for child in ast.iter_child_nodes(node):
-            yield from _walk(child)
+def _last_name(value: ast.expr) -> str:
+    return value.attr if isinstance(value, ast.Attribute) else getattr(value, "id", "")

@@ -1,10 +1,13 @@
 """Submitting jobs with one set of options."""
 
 import concurrent.futures
+import contextlib
 import itertools
+import operator
 import os
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
@@ -93,17 +96,23 @@ class Executor(concurrent.futures.Executor):
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
+        buffersize: int | None = None,
     ) -> Iterator[T]:
-        """Like the built-in `map`, with a job for each `chunksize` items."""
+        """Like the built-in `map`, with a job for each `chunksize` items.
+
+        With `buffersize`, only so many jobs are submitted ahead of the results that have been taken.
+        """
         if chunksize < 1:
             raise ValueError("chunksize must be at least 1")
+        if buffersize is not None and operator.index(buffersize) < 1:
+            raise ValueError("buffersize must be None or at least 1")
         deadline = None if timeout is None else time.monotonic() + timeout
         calls = zip(*iterables, strict=False)
         if chunksize == 1:
-            return self._results(self._submit_each(fn, calls), deadline)
+            return self._map(fn, calls, buffersize, deadline)
         chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
-        jobs = self._submit_each(run_chunk, ((fn, chunk) for chunk in chunks))
-        return (value for values in self._results(jobs, deadline) for value in values)
+        results = self._map(run_chunk, ((fn, chunk) for chunk in chunks), buffersize, deadline)
+        return (value for values in results for value in values)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._closed = True
@@ -113,32 +122,43 @@ class Executor(concurrent.futures.Executor):
         if wait:
             concurrent.futures.wait(jobs)
 
-    def _submit_each(self, fn: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[Job[T]]:
-        jobs: list[Job[T]] = []
-        try:
-            for args in calls:
-                jobs.append(self.submit(fn, *args))
-        except BaseException as error:
-            self._abandon(jobs, error)
-            raise
-        return jobs
+    def _map(
+        self,
+        fn: Callable[..., T],
+        calls: Iterator[tuple[Any, ...]],
+        ahead: int | None,
+        deadline: float | None,
+    ) -> Iterator[T]:
+        """Submit the first jobs now, and each further one as a result is asked for."""
+        jobs: deque[Job[T]] = deque()
 
-    def _results(self, jobs: list[Job[T]], deadline: float | None) -> Iterator[T]:
-        jobs.reverse()
-        try:
-            while jobs:
-                value = jobs[-1].result(None if deadline is None else deadline - time.monotonic())
-                del jobs[-1]
-                yield value
-        except BaseException as error:
-            self._abandon(jobs, error)
-            raise
+        def submit_more(count: int | None) -> None:
+            jobs.extend(self.submit(fn, *args) for args in itertools.islice(calls, count))
 
-    def _abandon(self, jobs: list[Job[T]], why: BaseException) -> None:
-        """Cancel the rest of a `map`. Ctrl-C ends its running jobs too, for nobody has their futures."""
-        if left := [job for job in jobs if not job.done()]:
-            # This may run in a finaliser, where the host cannot be waited for.
-            self._client.soon(partial(self._client.cancel, left, isinstance(why, KeyboardInterrupt)))
+        def results() -> Iterator[T]:
+            with self._abandoning(jobs):
+                while jobs:
+                    if ahead and not (self._closed or self._cube._closed):
+                        submit_more(1)
+                    value = jobs[0].result(None if deadline is None else deadline - time.monotonic())
+                    jobs.popleft()
+                    yield value
+                submit_more(1 if ahead else 0)  # Raises if a shutdown has left items without a job.
+
+        with self._abandoning(jobs):
+            submit_more(ahead)
+        return results()
+
+    @contextlib.contextmanager
+    def _abandoning(self, jobs: Iterable[Job[T]]) -> Iterator[None]:
+        """Cancel the rest of a failed `map`. Ctrl-C also ends its running jobs, which nobody else holds."""
+        try:
+            yield
+        except BaseException as why:
+            if left := [job for job in jobs if not job.done()]:
+                # This may run in a finaliser, where the host cannot be waited for.
+                self._client.soon(partial(self._client.cancel, left, isinstance(why, KeyboardInterrupt)))
+            raise
 
     def _id_of(self, item: Any) -> Any:
         if isinstance(item, Job) and item.client is not self._client:

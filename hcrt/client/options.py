@@ -21,6 +21,9 @@ _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(ms|sec|s|min|m|h|d) *"
 _SPELLED_BYTES = {0xDC00 + byte: f"\\x{byte:x}" for byte in range(128, 256)}
 _CLOCK = r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)"
 
+# Quoted text and escaped characters, or else one of the shell's operators.
+_SHELL_SYNTAX = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(\d?[<>]+&?\d?|[|&;]+>*|\$\(|`)""", re.DOTALL)
+
 
 def make_options(base: Options, /, **given: Any) -> Options:
     """Return `base` with these options changed. `env` adds to that of `base`, and None restores a default."""
@@ -83,9 +86,15 @@ def as_words(value: object) -> tuple[str, ...]:
     """Return a command line, given as a list or as text that is split as a shell would split it."""
     if isinstance(value, str):
         try:
-            value = shlex.split(value)
+            words = shlex.split(value)
         except ValueError as error:
             raise Refused(f"cannot split {value!r} into words ({str(error).lower()}): use a list") from None
+        if syntax := next(filter(None, _SHELL_SYNTAX.findall(value)), None):
+            raise Refused(
+                f"{value!r} has the shell's {syntax}, but no shell reads it: "
+                f"write sh -c {shlex.quote(value)}, or quote the {syntax} if the program is to get it"
+            )
+        value = words
     if not isinstance(value, list | tuple):
         raise Refused(f"expected text or a list of words, not {value!r}")
     return tuple(map(_word, value))

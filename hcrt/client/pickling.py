@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -22,6 +22,8 @@ from hcrt.wire.pickles import PLAIN, Pickler
 
 _MOST_REMEMBERED = 256
 _LONGEST_CONSTANT = 1 << 16
+_REACH_VARIABLES = frozenset({"globals", "exec", "eval", "__globals__", "f_globals", "_getframe"})
+_REACH_ATTRIBUTES = frozenset({"setattr", "vars", "__dict__"})
 
 
 class _Log:
@@ -64,7 +66,7 @@ class CallPickler(Pickler):
 
 # Pickling a function by value costs more than running a short job, so the pickle of one that refers only
 # to things that cannot change is kept, with those things.
-_remembered: dict[tuple[CodeType, bool], tuple[list[Any], bytes]] = {}
+_remembered: dict[tuple[CodeType, bool, int], tuple[list[Any], bytes]] = {}
 
 
 def pickle_call(
@@ -88,7 +90,7 @@ def _constant_pickle(function: FunctionType, parallel: bool) -> bytes | None:
     parts: list[Any] = []
     if not _gather(function, parts, 4):
         return None
-    key = function.__code__, parallel
+    key = function.__code__, parallel, len(sys.modules)  # The pickle names the submodules that it needs.
     known, pickled = _remembered.get(key, ((), b""))
     if len(known) != len(parts) or not all(map(operator.is_, known, parts)):
         pickled = bytes(CallPickler(None, parallel).parts(function)[0])
@@ -105,11 +107,14 @@ def _gather(function: FunctionType, parts: list[Any], depth: int) -> bool:
     if _is_importable(function):
         parts.append(function)
         return True
-    if function.__dict__ or function.__kwdefaults__ or _names(function.__code__)[1]:
+    code, captured = function.__code__, _captured(function)
+    if function.__dict__ or function.__kwdefaults__ or _names(code).assigns_variables:
         return False
-    parts += function.__code__, function.__qualname__
-    for value in (*_captured(function).values(), *(function.__defaults__ or ())):
+    parts += code, function.__name__, function.__qualname__, function.__doc__, *captured
+    for value in (*captured.values(), *(function.__defaults__ or ())):
         if type(value) is FunctionType:
+            if _names(code).assigns_attributes and not _is_importable(value):  # It may count its calls there.
+                return False
             if not (depth and _gather(value, parts, depth - 1)):
                 return False
         elif _is_constant(value):
@@ -123,7 +128,9 @@ def _is_constant(value: object) -> bool:
     kind = type(value)
     if kind is BuiltinFunctionType:
         return isinstance(value.__self__, ModuleType)  # type: ignore[attr-defined]
-    return kind in PLAIN or kind is ModuleType or kind.__name__ == "Intracomm" or _is_importable(value)
+    if kind is ModuleType:  # One that cannot be imported by its name is pickled with all its variables.
+        return bool(cloudpickle.cloudpickle._should_pickle_by_reference(value))
+    return kind in PLAIN or kind.__name__ == "Intracomm" or _is_importable(value)
 
 
 def _is_importable(item: Any) -> bool:
@@ -136,7 +143,7 @@ def _is_importable(item: Any) -> bool:
 
 def _captured(function: FunctionType) -> dict[str, Any]:
     scope, code = function.__globals__, function.__code__
-    captured = {name: scope[name] for name in _names(code)[0] if name in scope}
+    captured = {name: scope[name] for name in _names(code).globals if name in scope}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             captured[name] = cell.cell_contents
@@ -145,20 +152,27 @@ def _captured(function: FunctionType) -> dict[str, Any]:
     return captured
 
 
+class _Names(NamedTuple):
+    globals: tuple[str, ...]  # That the code reads.
+    assigns_variables: bool  # Global ones, or those of an outer function.
+    assigns_attributes: bool
+
+
 @functools.lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[tuple[str, ...], bool]:
-    """Return the globals that code reads, and whether it assigns any, or a variable of an outer function."""
+def _names(code: CodeType) -> _Names:
+    """Return what code, and the code within it, reads and may change."""
     names: dict[str, None] = {}
-    assigns = False
+    variables = not _REACH_VARIABLES.isdisjoint(code.co_names)
+    attributes = not _REACH_ATTRIBUTES.isdisjoint(code.co_names)
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names[instruction.argval] = None
-        assigns |= instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
-            instruction.opname in ("STORE_DEREF", "DELETE_DEREF") and instruction.argval in code.co_freevars
-        )
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            inner_names, inner_assigns = _names(inner)
-            names |= dict.fromkeys(inner_names)
-            assigns |= inner_assigns
-    return tuple(names), assigns
+        operation, name = instruction.opname, instruction.argval
+        if operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            names[name] = None
+        variables |= operation in ("STORE_GLOBAL", "DELETE_GLOBAL")
+        variables |= operation in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars
+        attributes |= operation == "STORE_ATTR"
+    for inner in (_names(each) for each in code.co_consts if isinstance(each, CodeType)):
+        names |= dict.fromkeys(inner.globals)
+        variables |= inner.assigns_variables
+        attributes |= inner.assigns_attributes
+    return _Names(tuple(names), variables, attributes)

@@ -29,7 +29,7 @@ from hcrt.wire.spawning import (
     Signal,
     Unfence,
 )
-from hcrt.worker import exits, preload, sources
+from hcrt.worker import preload, sources
 
 
 class _Memory(msgspec.Struct):
@@ -55,7 +55,6 @@ class Server:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         system.adopt_orphans()
         sources.watch()
-        exits.shorten()
 
     def serve(self) -> Callable[[], None]:
         try:

@@ -75,6 +75,7 @@ class Module:
         self._batch_since = 0.0
         self._seen_running = 0
         self._failure: Failed | None = None
+        self._last_report: tuple[Report, Sequence[Blob]] | None = None
         self._dismissed = False
         self._look_timer: Timer | None = None
         self._kill_timer: Timer | None = None
@@ -130,6 +131,9 @@ class Module:
         self._report(Report(self.crew))
         if self._failure:
             self._fail(self._failure)
+        elif self._last_report and code == 0:
+            self.page[slots.SINCE] = 0
+            self._handle(*self._last_report)
         elif code < 0:
             name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
             self._fail(Failed(self.crew, 0, f"was killed by {name} ({signal.strsignal(-code)})", 128 - code))
@@ -155,6 +159,8 @@ class Module:
 
     def _handle(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
         match event:
+            case Report(at_exit=True):
+                self._last_report = replace(event, at_exit=False), blobs
             case Report():
                 if event.idle and self._look_timer:
                     self._look_timer.cancel()

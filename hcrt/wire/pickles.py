@@ -6,8 +6,11 @@ Only clients and workers use this. The host and the nodes pass payloads on unope
 import io
 import marshal
 import mmap
+import operator
 import pickle
+import pkgutil
 import struct
+import sys
 from collections import ChainMap
 from collections.abc import Sequence
 from types import CodeType
@@ -21,6 +24,14 @@ Part = bytes | memoryview
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ALIGNMENT = 64
+# The global random generators, by the names of their classes. Each process means its own by them: a copy
+# would make every job draw the same numbers.
+_GLOBAL_GENERATORS = {
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+    "MT19937": ("numpy.random.mtrand", "_rand._bit_generator"),
+    "Generator": ("torch", "default_generator"),
+}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -42,6 +53,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         self._file, self._buffers = io.BytesIO(), buffers
         super().__init__(self._file, 5, keep_in_band)
+
+    def reducer_override(self, item: Any) -> Any:
+        if place := _GLOBAL_GENERATORS.get(type(item).__name__):
+            module, name = place
+            if module in sys.modules and operator.attrgetter(name)(sys.modules[module]) is item:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
+        return super().reducer_override(item)
 
     def parts(self, value: object) -> list[Part]:
         """Return the pickle, and then its buffers."""

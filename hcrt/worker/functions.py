@@ -1,17 +1,16 @@
 """A warm worker: it runs batches of function jobs until one leaves something that could reach the next."""
 
+import atexit
 import contextlib
-import fcntl
+import ctypes
 import os
 import pkgutil
 import sys
-import termios
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import mpi4py
@@ -22,16 +21,18 @@ from hcrt.store.results import to_stored
 from hcrt.wire import calls, pickles, system
 from hcrt.wire import page as slots
 from hcrt.wire.blob import LARGE, Blob
-from hcrt.wire.control import Assignment, Batch, Outcome, Report, spool
+from hcrt.wire.control import Assignment, Batch, Outcome, Report, Returned, spool
 from hcrt.wire.requests import Payload
-from hcrt.worker import generators, leftovers, sources
+from hcrt.worker import generators, leftovers, sources, unfinished
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.flags import FlagBarrier
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.process import ProcessState
 from hcrt.worker.progress import LoopProgress, await_snapshot
+from hcrt.worker.streams import StandardStreams
 
 _decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
+_classes_by_value = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.data
 _JOBS_PER_COUNT = 16  # Of communicators, within a batch: such short jobs cannot leak them by the hundred.
 
 
@@ -42,30 +43,34 @@ class Worker:
         self._pid = os.getpid()
         self._marker = generators.Marker()
         self._barrier: FlagBarrier | None = None
-        self._pipes = os.dup(1), os.dup(2)
-        self._streams = sys.stdout, sys.stderr
+        self._finalise_at_exit = False
         sys.path[:] = dict.fromkeys([*setup.path, *sys.path])
         sys.argv[:] = [""]
-        mpi4py.rc.finalize = False  # It would wait for peers that are being dismissed as well.
+        sources.forget_shadowed(setup.path)
+        mpi4py.rc.finalize = False  # It would wait for peers that have failed, or are being ended.
+        atexit.register(self._arrange_finalise)
         if setup.size > 1:
             from mpi4py import MPI
 
             if setup.reusable:
                 leftovers.of(MPI)  # Now, while every rank is here and no job has left anything.
                 self._barrier = FlagBarrier(MPI.COMM_WORLD)
+        self._streams = StandardStreams()
         self._process = ProcessState()
+        self._unfinished = unfinished.UnfinishedWork()
 
     def serve(self) -> None:
+        """Run batches until the node closes the link, or a job needs this process to exit."""
         node, retired = self._node, False
         with contextlib.suppress(EOFError):
             while True:
-                order, blobs = node.receive(serve_mpi=retired)
-                if isinstance(order, Batch):
-                    retired = not self._run_batch(order, dict(zip(order.shares, blobs, strict=True)))
+                command, blobs = node.receive(serve_mpi=retired)
+                if isinstance(command, Batch):
+                    retired = not self._run_batch(command, dict(zip(command.shares, blobs, strict=True)))
                     calls.shares.clear()
                     calls.results.clear()
                     node.send(Report(self._setup.crew, idle=True, retire=retired))
-                del order, blobs
+                del command, blobs
 
     def _run_batch(self, batch: Batch, shares: dict[int, Blob]) -> bool:
         """Return whether this worker is still fit for more."""
@@ -80,14 +85,12 @@ class Worker:
             stop = not fit or (index > 0 and leads and not self._node.take_ticket())
             if barrier.wait(stop) if barrier else stop:
                 break
-            if not self._run(assignment, batch.cwd, shares) or not self._setup.reusable:
+            if not self._finish(*self._run(assignment, batch.cwd, shares)):
                 return False
-            if barrier:
-                barrier.wait()
             fit = self._left_nothing_behind(count_communicators=not index % _JOBS_PER_COUNT)
         return fit
 
-    def _run(self, assignment: Assignment, cwd: str, shares: dict[int, Blob]) -> bool:
+    def _run(self, assignment: Assignment, cwd: str, shares: dict[int, Blob]) -> tuple[Outcome, bytes | Blob]:
         node = self._node
         snapshot = await_snapshot(node) if assignment.resumes else None
         node.begin(assignment.job)
@@ -95,24 +98,71 @@ class Worker:
         outcome = Outcome(assignment.job, began, began, b"")
         doing = "raised"
         try:
-            self._process.restore(assignment, cwd)
+            self._unfinished.begin()
+            self._process.enter(assignment, cwd)
             function, args, kwargs = _open(assignment, shares)
-            node.progress = LoopProgress(node, snapshot, self._marker.mark)
-            value = function(*args, **kwargs)
+            node.progress = progress = LoopProgress(node, snapshot, self._marker.mark)
+            if "iterate" in getattr(getattr(function, "__code__", None), "co_names", ()):
+                progress.expect_loop()
+            try:
+                value = function(*args, **kwargs)
+            finally:
+                self._process.cancel_timers()
+                if os.getpid() == self._pid:
+                    progress.close()
             del function, args, kwargs
             doing = "returned a value that cannot be pickled:"
-            payload = self._wrap(value, assignment, outcome)
+            payload = self._wrap(value, assignment, outcome) if os.getpid() == self._pid else b""
         except BaseException as error:
+            if os.getpid() != self._pid:
+                raise
             payload = self._wrap_error(error, doing, assignment, outcome)
         if os.getpid() != self._pid:  # A child that the job forked has come back here.
-            os._exit(bool(outcome.error))
+            sys.exit()
         node.progress = None
         node.mail.clear()
+        _classes_by_value.clear()  # Or the next job would get this one's classes, with what it has added.
         outcome.ended = time.time()
-        self._await_output()
-        node.page[slots.SINCE] = 0
-        self._hand_in(outcome, payload)
+        return outcome, payload
+
+    def _finish(self, outcome: Outcome, payload: bytes | Blob) -> bool:
+        """Report a job once all its work is written, and return whether it succeeded.
+
+        If a rank has left work that only the end of a process does, the whole crew exits.
+        """
+        crew, barrier = self._setup.crew, self._barrier
+        blobs = [payload] if isinstance(payload, Blob) else []
+        outcome.value = 0 if isinstance(payload, Blob) else payload
+        data = spool(outcome)
+        if outcome.error:  # Peers may be waiting for this rank, so the failure must not wait for them.
+            must_exit = self._setup.size == 1 and not unfinished.could_delay_exit()
+        else:
+            must_exit = not self._setup.reusable or self._unfinished.exists(outcome.ended - outcome.began)
+        if must_exit:
+            if self._setup.size > 1:
+                self._node.send(Returned(crew))
+            if barrier:
+                barrier.wait(True)
+            self._exit(data, blobs)
+        self._streams.restore()
+        self._streams.await_reader()
+        self._node.page[slots.SINCE] = 0
+        if blobs or outcome.error or not self._node.spool(data):
+            self._node.send(Report(crew, data), blobs)
+        if not outcome.error and barrier and barrier.wait():
+            self._exit(b"", [])
         return not outcome.error
+
+    def _exit(self, outcomes: bytes, blobs: list[Blob]) -> NoReturn:
+        """End as Python always does. The node holds the report back until that has succeeded."""
+        self._node.send(Report(self._setup.crew, outcomes, idle=True, retire=True, at_exit=True), blobs)
+        self._finalise_at_exit = True
+        sys.exit()
+
+    def _arrange_finalise(self) -> None:
+        """Have MPI finalised when mpi4py would do it: after every exit handler and destructor."""
+        if self._finalise_at_exit and (mpi := live_mpi()) and os.getpid() == self._pid:
+            ctypes.pythonapi.Py_AtExit(ctypes.CDLL(mpi.__file__).MPI_Finalize)
 
     def _wrap(self, value: object, assignment: Assignment, outcome: Outcome) -> bytes | Blob:
         if not isinstance(assignment.call, Function):
@@ -133,7 +183,7 @@ class Worker:
         if isinstance(error, SystemExit):
             outcome.exit_code = exit_code(error)
         if isinstance(assignment.call, Function):
-            print(text, end="", file=self._streams[1])
+            self._streams.print_error(text)
             return b""
         pickled = None
         if doing == "raised" and isinstance(error, Exception):
@@ -141,33 +191,17 @@ class Worker:
                 pickled = cloudpickle.dumps(error)
         return pickles.dumps((self._setup.rank, text, pickled))
 
-    def _await_output(self) -> None:
-        """Wait until the node has read all that this job wrote, so that none is taken for the next one's."""
-        sys.stdout, sys.stderr = self._streams
-        for stream in self._streams:
-            if not stream.closed:
-                stream.flush()
-        while any(map(_is_unread, self._pipes)):
-            time.sleep(20e-6)
-
-    def _hand_in(self, outcome: Outcome, payload: bytes | Blob) -> None:
-        blobs = [payload] if isinstance(payload, Blob) else []
-        outcome.value = 0 if isinstance(payload, Blob) else payload
-        data = spool(outcome)
-        if blobs or outcome.error or not self._node.spool(data):
-            self._node.send(Report(self._setup.crew, data), blobs)
-
     def _left_nothing_behind(self, count_communicators: bool) -> bool:
-        if threading.active_count() > 1 and sum(not thread.daemon for thread in threading.enumerate()) > 1:
-            return False
-        if _has_children() or self._streams[0].closed or self._streams[1].closed:
+        if not (self._process.restore() and self._streams.are_intact()):
             return False
         if "mpi4py.MPI" not in sys.modules:
             return True
         if not (mpi := live_mpi()):
             return False
         check = leftovers.of(mpi)
-        return check.is_clean() and not (count_communicators and check.is_crowded())
+        return (
+            check.is_clean() and not check.has_buffer() and not (count_communicators and check.is_crowded())
+        )
 
 
 def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[..., Any], Any, Any]:
@@ -181,15 +215,3 @@ def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[...
         calls.results.update({job: partial(load, payload) for job, payload in assignment.inputs.items()})
     function, args, kwargs = load(assignment.call)
     return calls.constant_function(function) if type(function) is bytes else function, args, kwargs
-
-
-def _is_unread(pipe: int) -> bool:
-    return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
-
-
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    return True

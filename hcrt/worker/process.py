@@ -1,36 +1,154 @@
-"""Gives each job of a warm worker the folder and the environment that a new process would have had."""
+"""Gives each job of a warm worker the process that a new one would be, apart from the imported modules.
 
+The process's settings are read after each job. Those that the job has changed are put back, and if one
+cannot be, the worker is replaced. What a module changes as it is imported stays, as the module does: the
+next job will import it to no effect, and relies on those changes all the same.
+"""
+
+import _signal  # type: ignore[import-not-found]
 import ctypes
+import faulthandler
+import importlib
 import os
+import threading
+import warnings
+from typing import Any, NamedTuple
 
 from hcrt.wire.control import Assignment
+from hcrt.worker import generators, settings, sources
 
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
+_TIMERS = _signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF
+_ABSENT = object()
+
 _libc = ctypes.CDLL(None)
-# C's copy of HCRT_JOB. It is rewritten in place, since `setenv` never frees a value.
-_job_variable = ctypes.create_string_buffer(b"HCRT_JOB=0", 32)
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_job_variable))  # C may read it after Python has ended.
 
 
 class ProcessState:
-    def __init__(self) -> None:
-        self._clean = dict(_environment)
-        self._attempt: tuple[int, bool] | None = None
-        _libc.putenv(_job_variable)
+    """Make one when the process is as every job should find it."""
 
-    def restore(self, assignment: Assignment, cwd: str) -> None:
+    def __init__(self) -> None:
+        # C's copies of the variables that differ from job to job are rewritten in place, since `setenv`
+        # never frees a value.
+        names = b"HCRT_JOB", b"HCRT_ATTEMPT", b"HCRT_RESUMED"
+        self._entries = {name: ctypes.create_string_buffer(name + b"=", 48) for name in names}
+        for entry in self._entries.values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(entry))  # C may read it after Python has ended.
+        self._attempt: tuple[int, bool] | None = None
+        self._own = settings.of_process()
+        self._settings = self._own | settings.of_libraries()
+        self._share_entries()
+        self._clean = self._read()
+        self._cwd = ""
+        self._spoiled = False
+        self._watch_imports()
+
+    def enter(self, assignment: Assignment, cwd: str) -> None:
+        """Give a job its folder and its own variables."""
+        self._set_variable(b"HCRT_JOB", assignment.job)
         if self._attempt != (attempt := (assignment.attempt, assignment.resumes)):
             self._attempt = attempt
-            self._clean |= {b"HCRT_ATTEMPT": b"%d" % attempt[0], b"HCRT_RESUMED": b"%d" % attempt[1]}
-        if _environment != self._clean:
-            for name in _environment.keys() - self._clean.keys():
-                del os.environb[name]
-            os.environb.update(self._clean.items() - _environment.items())
-            _libc.putenv(_job_variable)
-        _environment[b"HCRT_JOB"] = self._clean[b"HCRT_JOB"] = number = b"%d" % assignment.job
-        _job_variable.value = b"HCRT_JOB=" + number
+            self._set_variable(b"HCRT_ATTEMPT", assignment.attempt)
+            self._set_variable(b"HCRT_RESUMED", assignment.resumes)
+        warnings._filters_mutated()  # type: ignore[attr-defined]  # Or a warning is shown to one job only.
+        self._cwd = cwd
         try:
             os.chdir(cwd)
         except FileNotFoundError:
             os.makedirs(cwd, exist_ok=True)
             os.chdir(cwd)
+
+    @staticmethod
+    def cancel_timers() -> None:
+        """Stop the timers that a job has left running."""
+        for timer in _TIMERS:
+            _signal.setitimer(timer, 0)
+        faulthandler.cancel_dump_traceback_later()
+
+    def restore(self) -> bool:
+        """Undo what a job has changed, and return whether the process is fit for another."""
+        try:
+            if (found := self._read()) != self._clean:
+                for name, (_, write) in self._settings.items():
+                    if write and found[name] != self._clean[name]:
+                        write(self._clean[name])
+                self._share_entries()
+                found = self._read()
+            return found == self._clean and not self._spoiled and _signal.set_wakeup_fd(-1) == -1
+        except Exception:  # A limit cannot be raised again, say, or the job has broken a module.
+            return False
+
+    def _read(self) -> dict[str, Any]:
+        return {name: read() for name, (read, _) in self._settings.items()}
+
+    def _set_variable(self, name: bytes, number: int) -> None:
+        settings.python_variables[name] = self._clean["variables"][name] = value = b"%d" % number
+        self._entries[name].value = name + b"=" + value
+        self._clean["variables in C"][name] = self._own["variables in C"].read()[name] = value
+
+    def _share_entries(self) -> None:
+        for entry in self._entries.values():
+            _libc.putenv(entry)
+
+    def _watch_imports(self) -> None:
+        machinery: Any = importlib._bootstrap
+        load, outermost = machinery._find_and_load_unlocked, threading.Lock()
+
+        @sources.part_of_imports
+        def load_watched(*args: object) -> object:
+            if not outermost.acquire(blocking=False):
+                return load(*args)
+            before = self._before_import()
+            try:
+                return load(*args)
+            finally:
+                self._after_import(before)
+                outermost.release()
+
+        machinery._find_and_load_unlocked = load_watched
+
+    def _before_import(self) -> "_BeforeImport | None":
+        try:
+            state = self._read()
+            disturbed = not os.path.samefile(".", self._cwd) or any(
+                state[name] != self._clean[name] for name in ("variables", "sys.path", "sys.argv")
+            )
+            return _BeforeImport(state, disturbed, sources.own_imports, generators.fingerprint())
+        except Exception:
+            return None
+
+    def _after_import(self, before: "_BeforeImport | None") -> None:
+        """Make what an import has changed part of the clean state, unless the next job must import anew."""
+        try:
+            assert before
+            self._settings = self._own | settings.of_libraries()
+            self._clean = _merge(self._clean, before.state, self._read())
+            # The next job would not get the random numbers that the module has seeded or drawn, and may give
+            # a module of the user's another folder, path or variable to read.
+            self._spoiled |= generators.fingerprint() != before.generators
+            self._spoiled |= before.disturbed and sources.own_imports != before.own_imports
+        except Exception:  # The job's import must not fail for it.
+            self._spoiled = True
+
+
+class _BeforeImport(NamedTuple):
+    state: dict[str, Any]
+    disturbed: bool  # Whether the job had changed anything that modules commonly read.
+    own_imports: int
+    generators: object
+
+
+def _merge(clean: Any, before: Any, after: Any) -> Any:
+    """Return `clean` with the changes that lie between `before` and `after`."""
+    if before == after:
+        return clean
+    if type(clean) is type(before) is type(after) is dict:
+        merged = {
+            key: _merge(clean.get(key, _ABSENT), before.get(key, _ABSENT), after.get(key, _ABSENT))
+            for key in clean | after
+        }
+        return {key: value for key, value in merged.items() if value is not _ABSENT}
+    if type(clean) is type(before) is type(after) is list:
+        return [item for item in after if item in clean or item not in before]
+    if type(clean) is type(before) is type(after) is tuple and len(clean) == len(before) == len(after):
+        return tuple(map(_merge, clean, before, after))
+    return after

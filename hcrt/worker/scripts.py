@@ -5,7 +5,7 @@ import os
 import runpy
 import sys
 import types
-from importlib.machinery import BuiltinImporter, PathFinder, SourceFileLoader
+from importlib.machinery import BuiltinImporter, SourceFileLoader
 
 from mpi4py.run import set_abort_status
 
@@ -14,19 +14,20 @@ from hcrt.worker import generators, link, sources
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.progress import LoopProgress, await_snapshot
 
-# Python has these before it looks at the script's folder, so no file there takes their place.
-_FROM_THE_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat", "hcrt"})
-
 
 def run(node: link.Link, arguments: list[str]) -> None:
     snapshot = await_snapshot(node) if os.environ["HCRT_RESUMED"] == "1" else None
     node.begin(node.setup.job)
-    node.progress = LoopProgress(node, snapshot, generators.fresh_mark)
+    node.progress = progress = LoopProgress(node, snapshot, generators.fresh_mark)
     typed = node.setup.argv  # It lacks the interpreter if that came from the script's first line.
     sys.orig_argv[:] = typed if len(typed) > len(arguments) else [sys.executable, *arguments]
     failure: BaseException | None = None
     try:
-        _execute(arguments)
+        try:
+            _execute(arguments, progress)
+        finally:
+            if link.current:
+                progress.close()
     except SystemExit as error:
         failure = error
     except BaseException as error:
@@ -45,13 +46,15 @@ def run(node: link.Link, arguments: list[str]) -> None:
     raise failure if isinstance(failure, SystemExit) else SystemExit(code)
 
 
-def _execute(arguments: list[str]) -> None:
+def _execute(arguments: list[str], progress: LoopProgress) -> None:
     main = types.ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     sys.modules["__main__"] = main
     match arguments:
         case ["-c", source, *rest]:
             _enter("", ["-c", *rest])
+            if "iterate" in source:
+                progress.expect_loop()
             exec(compile(source, "<string>", "exec", dont_inherit=True), main.__dict__)
         case ["-m", name, *rest]:
             _enter(os.getcwd(), ["-m", *rest])
@@ -71,21 +74,12 @@ def _execute(arguments: list[str]) -> None:
                 sys.exit(2)
             _enter(os.path.dirname(os.path.realpath(path)), arguments)
             main.__dict__.update(__file__=file, __cached__=None, __loader__=loader)
+            if b"iterate" in content:
+                progress.expect_loop()
             exec(compile(content, file, "exec", dont_inherit=True), main.__dict__)
 
 
 def _enter(folder: str, argv: list[str]) -> None:
     sys.argv[:] = argv
     sys.path.insert(0, folder)
-    if os.path.isdir(folder or "."):
-        _forget_shadowed(folder or os.getcwd())
-
-
-def _forget_shadowed(folder: str) -> None:
-    """The script's own queue.py must win over the module of that name that hcrt has imported."""
-    names = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys()
-    for name in names - _FROM_THE_START - {"__main__", *sys.builtin_module_names}:
-        own = PathFinder.find_spec(name, [folder])
-        if own and own.origin and own.origin != getattr(sys.modules[name], "__file__", None):
-            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
-                del sys.modules[loaded]
+    sources.forget_shadowed([folder])

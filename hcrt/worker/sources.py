@@ -1,37 +1,167 @@
-"""Notices when a user's file that this process has imported is edited."""
+"""Tells the user's own source files from installed ones, and notices when an imported one is edited."""
 
 import contextlib
+import ctypes
+import functools
+import glob
 import os
 import sys
-from importlib.machinery import SourceFileLoader
+import time
+from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import cache_from_source
-from types import CodeType
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
-_INSTALLED = tuple({os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix)})
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_HCRT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FEW = 32  # Files that are cheap to look at one by one before each batch.
+_SHARE_OF_TIME = 0.01  # That looking at more of them may take while the kernel reports no change.
+_IN_CHANGES = 0xFC6  # Inotify's MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE and the two _SELF.
+# Python has these before it looks at a script's folder, so no file there takes their place.
+_FROM_THE_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat", "hcrt"})
+_libc = ctypes.CDLL(None)
+
 _stamps: dict[str, tuple[int, int, int] | None] = {}
+own_imports = 0  # How many modules of the user's own this process has imported.
 
 
 def watch() -> None:
-    """Remember every source file that is imported from now on, unless it is an installed package's."""
+    """Remember the source files that are imported from now on."""
     get_code = SourceFileLoader.get_code
 
+    @part_of_imports
     def get_watched_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        if not loader.path.startswith((*_INSTALLED, _OWN)):
-            remember(loader.path)
-            _discard_outdated_bytecode(loader.path)
+        global own_imports
+        path = loader.path
+        if not is_installed(path):
+            own_imports += 1
+            remember(path)
+            if _bytecode_is_in_doubt(path):
+                return loader.source_to_code(loader.get_data(path), path)
+        elif "." not in fullname and not path.startswith((_STANDARD + fullname, _HCRT)):
+            remember(path)  # An installer replaces every file of a package, so its first stands for all.
         return get_code(loader, fullname)
 
     SourceFileLoader.get_code = get_watched_code  # type: ignore[method-assign,assignment]
 
 
+def part_of_imports(function: _Function) -> _Function:
+    """Have tracebacks and warnings leave a function out, as they do those of Python's import system."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+def remembered() -> list[str]:
+    """Return the files that `changed` looks at."""
+    return list(_stamps)
+
+
 def remember(path: str) -> None:
-    _stamps.setdefault(path, _stamp(path))
+    """Note how a file is now, for `changed`."""
+    _stamps.setdefault(os.path.abspath(path), _stamp(path))
 
 
 def changed() -> str | None:
     """Return a file that has been edited since it was read, if there is one."""
-    return next((path for path, stamp in _stamps.items() if _stamp(path) != stamp), None)
+    return _first_changed() if len(_stamps) <= _FEW else _folder_watch(os.getpid()).changed()
+
+
+def forget_shadowed(folders: Sequence[str]) -> None:
+    """Let a job's own queue.py win over the module of that name that this process has imported."""
+    for folder in map(os.path.abspath, folders):
+        if not os.path.isdir(folder) or not os.access(folder, os.R_OK) or is_installed(f"{folder}/"):
+            continue
+        names = {name.removesuffix(".py") for name in os.listdir(folder)} & sys.modules.keys()
+        for name in names - _FROM_THE_START - {"__main__", *sys.builtin_module_names}:
+            own = PathFinder.find_spec(name)
+            if own and own.origin and own.origin != getattr(sys.modules[name], "__file__", None):
+                for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                    del sys.modules[loaded]
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a file is Python's, hcrt's, or one that an installer has put anywhere."""
+    if (
+        path.startswith((_STANDARD, _HCRT, "<frozen"))
+        or "/site-packages/" in path
+        or "/dist-packages/" in path
+    ):
+        return True
+    folders = (folder for folder in sys.path if isinstance(folder, str) and path.startswith(f"{folder}/"))
+    return any(path[len(folder) + 1 :].partition("/")[0] in _installed_in(folder) for folder in folders)
+
+
+def importing(frame: FrameType | None) -> str:
+    """Return the file whose top-level code has led to this frame, or "" outside an import.
+
+    That is Python's own import system while it looks for a module, and while it loads a compiled one.
+    """
+    module = ""
+    while frame:
+        file = frame.f_code.co_filename
+        if file.startswith("<frozen importlib"):
+            return module or file
+        if frame.f_code.co_name == "<module>":
+            module = file  # An outer one replaces that of `exec`.
+        frame = frame.f_back
+    return ""
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Return the names in a folder that the records of `pip install --target` and the like list."""
+    names: set[str] = set()
+    for record in glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD"):
+        with contextlib.suppress(OSError), open(record, errors="replace") as file:
+            names.update(line.partition(",")[0].partition("/")[0] for line in file)
+    return names
+
+
+class _FolderWatch:
+    """Spares short jobs a look at each of many files, by having the kernel report changes to their folders.
+
+    It cannot report what another machine does to a shared file system, so they are still looked at often.
+    """
+
+    def __init__(self) -> None:
+        self._fd = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._complete = self._fd >= 0
+        self._watched = 0
+        self._next_look = 0.0
+
+    def changed(self) -> str | None:
+        if self._watched < len(_stamps):
+            for folder in {
+                os.path.dirname(os.path.realpath(path)) for path in list(_stamps)[self._watched :]
+            }:
+                self._complete &= _libc.inotify_add_watch(self._fd, os.fsencode(folder), _IN_CHANGES) >= 0
+            self._watched, self._next_look = len(_stamps), 0.0
+        began = time.monotonic()
+        if self._complete and not self._has_news() and began < self._next_look:
+            return None
+        path = _first_changed()
+        self._next_look = 0.0 if path else began + (time.monotonic() - began) / _SHARE_OF_TIME
+        return path
+
+    def _has_news(self) -> bool:
+        try:
+            events = os.read(self._fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        return b".py" in events or len(events) > 1 << 15  # Jobs may write their results beside the code.
+
+
+@functools.cache
+def _folder_watch(pid: int) -> _FolderWatch:
+    """Return this process's watch. A forked one would take its parent's reports."""
+    return _FolderWatch()
+
+
+def _first_changed() -> str | None:
+    return next((path for path, stamp in list(_stamps.items()) if _stamp(path) != stamp), None)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
@@ -42,9 +172,10 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     return status.st_ctime_ns, status.st_size, status.st_ino
 
 
-def _discard_outdated_bytecode(path: str) -> None:
-    # Python compares whole seconds and sizes, and so misses a quick edit that keeps the length.
-    with contextlib.suppress(OSError):
-        bytecode = cache_from_source(path)
-        if os.stat(bytecode).st_mtime_ns <= os.stat(path).st_mtime_ns:
-            os.unlink(bytecode)
+def _bytecode_is_in_doubt(path: str) -> bool:
+    """Python compares whole seconds and sizes, and so misses a quick edit that keeps the length."""
+    try:
+        compiled, edited = os.stat(cache_from_source(path)).st_mtime_ns, os.stat(path).st_mtime_ns
+    except OSError:
+        return False
+    return edited - edited % 10**9 < compiled <= edited

@@ -186,31 +186,3 @@ def test_a_missing_program_is_named(cube):
     with pytest.raises(hcrt.JobFailed, match="could not start: no-such-solver: No such file") as caught:
         cube.options(ranks=2).run("no-such-solver").result()
     assert caught.value.returncode == 127
-
-
-def test_preloaded_modules_are_imported_once_a_node_and_again_when_edited(tmp_path, monkeypatch):
-    module = tmp_path / "heavy.py"
-    module.write_text("import os\nimporter, form = os.getpid(), 1")
-    monkeypatch.chdir(tmp_path)
-    look = ["python", "-c", "import heavy, os; print(heavy.importer == os.getppid(), heavy.form)"]
-    with hcrt.Cube(1, preload=["heavy"]) as one:
-        assert one.run(look).result().stdout == "True 1\n"
-        assert one.submit(eval, "__import__('heavy').form").result() == 1
-        module.write_text("import os\nimporter, form = os.getpid(), 2")
-        assert one.submit(eval, "__import__('heavy').form").result() == 2
-        assert one.run(look).result().stdout == "True 2\n"
-        module.write_text("form = (")
-        assert "SyntaxError" in one.run(look).exception().stderr
-        module.write_text("import os\nimporter, form = os.getpid(), 3")
-        assert one.run(look).result().stdout == "True 3\n"
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [("from mpi4py import MPI", "imports mpi4py.MPI"), ("1 / 0", "ZeroDivisionError")],
-)
-def test_a_module_that_cannot_be_preloaded_is_refused(tmp_path, monkeypatch, source, message):
-    (tmp_path / "heavy.py").write_text(source)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(hcrt.Refused, match=f'cannot preload "heavy".*{message}'):
-        hcrt.Cube(1, preload=["heavy"])

@@ -26,6 +26,7 @@ LEFTOVERS = {
         "for tag in reversed(range(40)): comm.send(0, comm.rank, tag); requests[tag].wait()"
     ),
     "a barrier": "keep(comm.rank or comm.Ibarrier())",
+    "a receive from itself": "keep(MPI.COMM_SELF.irecv())",
     "a finalised MPI": "MPI.Finalize()",
 }
 
@@ -58,6 +59,25 @@ def test_what_a_job_leaves_in_mpi_does_not_reach_the_next(cube, leftover):
     assert jobs[1].rank_results() == [[(7, 28, "new")] * 2] * 4
 
 
+def test_a_message_that_the_network_module_keeps_to_itself_does_not_reach_the_next_job(cube):
+    def exchange(text, receive):
+        comm = world().Dup()  # The next job's gets the same context.
+        heard = comm.send(text, 1) if comm.rank == 0 else receive and comm.recv()
+        comm.Barrier()
+        comm.Free()
+        return heard
+
+    two = cube.options(ranks=2, on="00*", env={"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "self,sm"})
+    two.submit(exchange, "stale", False).result()
+    assert two.submit(exchange, "new", True).rank_results()[1] == "new"
+
+
+def test_the_check_survives_a_receive_that_a_crews_first_job_leaves(cube):
+    one = cube.options(on="000", env={"CREW": "new"})
+    one.submit(leave, LEFTOVERS["a receive from itself"]).result()
+    assert one.submit(total).result(60) == 1
+
+
 def test_tidy_jobs_keep_their_crew(cube):
     four = cube.options(ranks=4, on="0**")
 
@@ -74,7 +94,7 @@ def test_tidy_jobs_keep_their_crew(cube):
 
 def test_a_thread_that_a_job_leaves_does_not_run_beside_the_next(cube):
     one = cube.options(on="000")
-    one.submit(lambda: threading.Thread(target=time.sleep, args=[1000]).start()).result()
+    one.submit(lambda: threading.Thread(target=time.sleep, args=[1000], daemon=True).start()).result()
     assert one.submit(threading.active_count).result() == 1
 
 

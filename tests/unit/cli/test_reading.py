@@ -12,8 +12,8 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
-from hcrt.cli.main import cli
 from hcrt.cli.progress import Progress
+from hcrt.cli.verbs import cli
 from hcrt.schedule.records import (
     FORMAT,
     Command,

@@ -4,7 +4,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from hcrt.cli.main import cli
+from hcrt.cli.verbs import cli
 
 REST = "-1 1 1 1 -1 -1 -1 -1 -1"
 LOG = f"""\

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from hcrt.cli.main import cli
 from hcrt.cli.topology import topology
+from hcrt.cli.verbs import cli
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from hcrt.cli.main import cli
+from hcrt.cli.verbs import cli
 from hcrt.schedule.records import Command, Context, Ended, Moving, Options, Started, Stopped, Submitted
 from hcrt.store.journal import Journal
 from hcrt.store.rundir import RunDirectory

@@ -1,0 +1,51 @@
+"""Shows, for the length of a `with` block, which variables and paths Python code asks for."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def spy(owner: object, name: str, see: Callable[..., object]) -> Iterator[None]:
+    """Show `see` the arguments of each call of a function."""
+    function, active = getattr(owner, name), True
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if active:  # A module that is imported meanwhile may keep this.
+            see(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    # Some libraries look for os.stat in sets such as os.supports_dir_fd.
+    for features in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if function in features:
+            features.add(watched)
+    setattr(owner, name, watched)
+    try:
+        yield
+    finally:
+        active = False
+        setattr(owner, name, function)
+
+
+def variables_read(see: Callable[[str], object]) -> contextlib.AbstractContextManager[None]:
+    """Show `see` the name of each variable that is asked for, but not those of a loop over them all."""
+
+    def see_key(_: object, name: str | bytes) -> None:
+        if sys._getframe(2).f_code.co_name not in ("__iter__", "copy"):
+            see(os.fsdecode(name))
+
+    return spy(type(os.environ), "__getitem__", see_key)
+
+
+@contextlib.contextmanager
+def paths_used(see: Callable[[str], object]) -> Iterator[None]:
+    """Show `see` each path that is looked for."""
+
+    def see_path(path: object = None, *_: object, **__: object) -> None:
+        if isinstance(path, str | bytes | os.PathLike):
+            see(os.fsdecode(path))
+
+    with spy(os, "stat", see_path):
+        yield
