@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -13,6 +13,12 @@ from hcrt.wire.channel import encode
 from hcrt.wire.requests import Message
 
 CONTROL_CHANNEL = 0
+
+
+class ToNode(Protocol):
+    """Sends a message from the host to the node with this address."""
+
+    def __call__(self, node: int, message: Message, blobs: Sequence[Blob] = ()) -> None: ...
 
 
 class _Handle(Message):

@@ -1,25 +1,20 @@
 """The pickles of clients' calls and results. The host keeps them in memory, and never opens them."""
 
+import os
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from hcrt.host.crews import Crew
+from hcrt.host.lifecycle.core import Pickle, SendBatch
+from hcrt.host.shares import Shares
 from hcrt.host.spawns import attempt_of, folder_of
-from hcrt.schedule.records import Command, Function
-from hcrt.schedule.state import JobEntry
-from hcrt.wire.blob import LARGE, Blob
+from hcrt.schedule.records import Command, Context, Function
+from hcrt.schedule.state import JobEntry, RunState
+from hcrt.store.rundir import RunDirectory
 from hcrt.wire.calls import as_result
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Assignment, Batch
 from hcrt.wire.requests import Payload
-
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
-
-Pickle = bytes | Blob
 
 
 class PendingCall(Struct, gc=False):
@@ -29,57 +24,60 @@ class PendingCall(Struct, gc=False):
 
 
 class Calls:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, run_state: RunState, rundir: RunDirectory, shares: Shares) -> None:
         self.pending: dict[int, PendingCall] = {}
-        self.values: dict[int, list[Pickle]] = {}  # Of jobs that have ended in this round.
-        self._host = host
+        self._run_state = run_state
+        self._rundir = rundir
+        self._shares = shares
+        self._own_context = Context(0.0, 0, os.getcwd())
+        self._values: dict[int, list[Pickle]] = {}  # Of jobs that have ended in this round.
         self._needed_by: defaultdict[int, list[PendingCall]] = defaultdict(list)
+        self._arguments: dict[int, list[int]] = {}  # By crew, the shares that hold its large arguments.
+
+    def context_of(self, job: JobEntry) -> Context:
+        return self._run_state.contexts.get(job.context, self._own_context)
+
+    def size(self, job: int) -> int:
+        if (call := self.pending.get(job)) is None:
+            return 0
+        return len(call.call) + sum(map(len, call.inputs.values())) if call.inputs else len(call.call)
 
     def await_input(self, call: PendingCall, job: int, known: Pickle | None) -> None:
-        needed = self._host.run_state.jobs[job]
-        if known is None and job in self.values:
-            known = self.values[job][0]
-        if known is None and needed.state == "done" and isinstance(needed.task, Command):
-            known = self._log_of(job)
+        """Give a call the result of a job that it needs: now, or when that job has ended."""
+        if known is None:
+            known = self._result(job)
         if known is not None:
             call.inputs[job] = known
-        elif needed.ended is None:
+        elif self._run_state.jobs[job].ended is None:
             self._needed_by[job].append(call)
 
-    def succeeded(self, job: int, values: list[Pickle]) -> None:
-        self.values[job] = values
-        for call in self._needed_by.pop(job, ()):
-            call.inputs[job] = values[0]
-
-    def command_succeeded(self, job: int) -> None:
-        if calls := self._needed_by.pop(job, None):
-            log = self._log_of(job)
+    def keep_result(self, job: int, values: list[Pickle]) -> None:
+        self._values[job] = values
+        if (calls := self._needed_by.pop(job, None)) and (result := self._result(job)) is not None:
             for call in calls:
-                call.inputs[job] = log
+                call.inputs[job] = result
 
     def close(self, job: int) -> list[Pickle]:
         """Forget a job that has ended, and return its results or its exception."""
         self.pending.pop(job, None)
         self._needed_by.pop(job, None)
-        return self.values.pop(job, [])
+        return self._values.pop(job, [])
 
-    def assign(self, crew: Crew, jobs: Sequence[JobEntry], resumes: bool) -> int:
-        """Send a crew as many of these jobs as make a batch of fair size, and return their number."""
+    def batch(self, command: SendBatch) -> Batch:
+        """Return the message for a batch of jobs, and send their large arguments ahead as shares."""
         assignments: list[Assignment] = []
         shares: dict[int, None] = {}
-        size = 0
 
         def enclose(pickle: Pickle) -> Payload:
-            nonlocal size
-            size += len(pickle)
             if isinstance(pickle, bytes):
                 return pickle
-            crew.shares.append(self._host.shares.spread(pickle, crew.nodes))
-            return crew.shares[-1]
+            share = self._shares.spread(pickle, command.nodes)
+            self._arguments.setdefault(command.crew, []).append(share)
+            shares[share] = None
+            return share
 
-        for job in jobs:
-            if assignments and (size >= LARGE or resumes or job.checkpoint is not None or not crew.key):
-                break
+        first, resumes = command.jobs[0], command.resumes
+        for job in command.jobs:
             if isinstance(job.task, Function):
                 assignments.append(Assignment(job.id, attempt_of(job), job.task, None, resumes))
                 continue
@@ -88,10 +86,16 @@ class Calls:
             assignments.append(Assignment(job.id, attempt_of(job), enclose(call.call), inputs, resumes))
             if call.shares:
                 shares |= dict.fromkeys(call.shares)
-        cwd = folder_of(jobs[0], self._host.context_of(jobs[0]))
-        crew.order(Batch(crew.id, len(assignments), encode(assignments), cwd, [*shares, *crew.shares]))
-        return len(assignments)
+        cwd = folder_of(first, self.context_of(first))
+        return Batch(command.crew, len(assignments), encode(assignments), cwd, list(shares))
 
-    def _log_of(self, job: int) -> bytes:
-        log = self._host.recorder.rundir.log(job)
-        return as_result(log.read_bytes() if log.exists() else b"")
+    def drop_arguments(self, crew: int) -> None:
+        for share in self._arguments.pop(crew, ()):
+            self._shares.drop(share)
+
+    def _result(self, job: int) -> Pickle | None:
+        entry = self._run_state.jobs[job]
+        if entry.state == "done" and isinstance(entry.task, Command):
+            log = self._rundir.log(job)
+            return as_result(log.read_bytes() if log.exists() else b"")
+        return self._values[job][0] if job in self._values else None

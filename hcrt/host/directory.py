@@ -1,23 +1,22 @@
-"""Finds the receivers of the letters of `hcrt.net`."""
+"""Finds the receivers of the messages of `hcrt.net`."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+from hcrt.host.lifecycle.run import Run
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.mail import Answer, Located, Lookup, Party
 
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
-
 
 class Directory:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
+    def __init__(self, jobs: dict[int, JobEntry], run_of: Callable[[int], Run | None]) -> None:
+        self._jobs = jobs
+        self._run_of = run_of
         self._by_name: defaultdict[str, list[JobEntry]] = defaultdict(list)
         self._indexed = 0
 
     def look_up(self, question: Lookup) -> Answer:
-        jobs, name = self._host.run_state.jobs, question.name
+        jobs, name = self._jobs, question.name
         for number in range(self._indexed + 1, len(jobs) + 1):
             self._by_name[jobs[number].name].append(jobs[number])
         self._indexed = len(jobs)
@@ -37,7 +36,7 @@ class Directory:
 
     def locate(self, to: Party) -> Located:
         number, rank = to
-        job = self._host.run_state.jobs.get(number)
+        job = self._jobs.get(number)
         if job is None:
             return Located(to, error=f"there is no job {number}; `hcrt jobs` lists them")
         if job.ended is not None:
@@ -45,7 +44,6 @@ class Directory:
         if not 0 <= rank < job.options.ranks:
             last = job.options.ranks - 1
             return Located(to, error=f"job {number} ({job.name}) has ranks 0 to {last}, and no rank {rank}")
-        for run in self._host.runs.values():
-            if number in run.grant.jobs and not run.crew.dismissed and rank < len(run.crew.nodes):
-                return Located(to, (run.crew.nodes[rank], run.crew.id))
+        if (run := self._run_of(number)) and not run.crew.terminated and rank < len(run.crew.nodes):
+            return Located(to, (run.crew.nodes[rank], run.crew.id))
         return Located(to)

@@ -1,28 +1,30 @@
-"""The host's loop. Events go to the scheduler, its records to the journal, and its commands to the nodes."""
+"""The host's loop. Events go to the state machine, its commands to the nodes, and records to the journal."""
 
-import os
+import logging
 import time
 from collections.abc import Sequence
+from functools import partial
+from math import inf
 
 from hcrt.fabric.control import CONTROL_CHANNEL, ControlChannel
 from hcrt.fabric.links import Links
+from hcrt.host.admin import AdminRequests
 from hcrt.host.calls import Calls
-from hcrt.host.crews import Crews
-from hcrt.host.desk import Desk
-from hcrt.host.moves import Migration
+from hcrt.host.lifecycle import core
+from hcrt.host.lifecycle.machine import LifeCycle
+from hcrt.host.messages import MessageRouter
 from hcrt.host.network import NetworkLog
-from hcrt.host.post import PostOffice
 from hcrt.host.recorder import Recorder
-from hcrt.host.run import Run
+from hcrt.host.requests import RequestHandler
 from hcrt.host.shares import Shares
+from hcrt.host.spawns import spawn_commands
 from hcrt.host.watch import Watch
-from hcrt.schedule import commands
-from hcrt.schedule.records import Call, Context, Ended, Launched, Site
+from hcrt.schedule.commands import Start
+from hcrt.schedule.records import Ended, Launched, Site
 from hcrt.schedule.scheduler import Scheduler
-from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
-from hcrt.wire.control import Beat, FaultView, ModuleMessage, NodeEvent, NodeNews, Probed, Quit, Want
+from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, NodeNews, Probed, Quit, Want
 from hcrt.wire.loop import Callback, Loop, Timer
 from hcrt.wire.mail import ForHost
 from hcrt.wire.requests import Message, Settings
@@ -32,172 +34,206 @@ from hcrt.wire.roster import Roster
 _CHECKPOINT_TIMEOUT, _CREW_TIMEOUT = 20.0, 5.0
 _NO_RESUMING = ("done", "cancelled")
 
+_log = logging.getLogger(__name__)
+
 
 class Host:
     def __init__(
         self, loop: Loop, links: Links, roster: Roster, settings: Settings, recorder: Recorder
     ) -> None:
-        self.loop = loop
-        self.links = links
-        self.roster = roster
-        self.recorder = recorder
-        self.stopping = ""  # Why, once it is.
-        self.runs: dict[int, Run] = {}
-        self.control = ControlChannel(links, roster.nearby, NodeEvent, self._handle)
-        self.run_state = recorder.journal.replay()
+        self._loop = loop
+        self._links = links
+        self._roster = roster
+        self._stopping = ""  # Why, once it is.
+        self._control = ControlChannel(links, roster.nearby, NodeEvent, self._handle)
+        self._recorder = recorder
+        self._temporary = settings.temporary
+        self._run_state = run_state = recorder.journal.replay()
         members = {node: roster.member(node) for node in roster.ranks}
         sites = [Site(node, member.machine, member.pid, member.gpus) for node, member in members.items()]
         now, network = time.time(), roster.network
         launched = Launched(now, network.spec, settings.allocator, settings.queue, sites, settings.preload)
-        self.scheduler = Scheduler(self.run_state, launched)
+        self._scheduler = scheduler = Scheduler(run_state, launched)
         if settings.reopen_failed:
-            self.scheduler.reopen_failed(now)
-        self.calls = Calls(self)
-        self.crews = Crews(self)
-        self.shares = Shares(self)
-        self.watch = Watch(self)
-        self.desk = Desk(self)
-        self._network_log = NetworkLog(self)
-        self._post_office = PostOffice(self)
-        self._temporary = settings.temporary
-        self._own_context = Context(now, 0, os.getcwd())
-        self._replan: Timer | None = None
-        self._replan_at: float | None = None
+            scheduler.reopen_failed(now)
+        self._shares = shares = Shares(roster, self._send, run_state.is_up)
+        self.watch = Watch(loop, roster, links, self._control.forget, self._node_down, self._node_up)
+        self._calls = calls = Calls(run_state, recorder.rundir, shares)
+        self._life = life = LifeCycle(core.Core(scheduler, calls.size))
+        self._admin = AdminRequests(loop, scheduler, self._send, self._step)
+        self._requests = RequestHandler(
+            loop, recorder.rundir, scheduler, calls, shares, self._admin, self.stop
+        )
+        self._network_log = NetworkLog(loop, scheduler, self._send)
+        self._messages = MessageRouter(loop, recorder.rundir, run_state, life, self._send, self._step)
+        self._timer: Timer | None = None
+        self._wake_at: tuple[float, float | None] = inf, None  # For the state machine, and for planning.
         self._record()
+        loop.every(core.TICK_PERIOD, partial(self._step, core.Tick()))
         loop.settle = self._settle
 
     def run(self) -> None:
         """Serve until told to stop, and then stop in good order."""
         farewell = "the host has failed"
         try:
-            self.loop.run(until=lambda: self.stopping)
+            self._loop.run(until=lambda: self._stopping)
             self._wind_down()
-            farewell = f"the launch has stopped: {self.stopping}"
+            farewell = f"the launch has stopped: {self._stopping}"
         except OSError as error:
             farewell = cannot_go_on(error)
             raise
         finally:
-            self.desk.door.close(farewell)
+            self._requests.listener.close(farewell)
             self.watch.kill_silent()
 
-    def _wind_down(self) -> None:
-        for run in list(self.runs.values()):
-            if run.migration:
-                run.migration.abort("the launch is stopping")
-            # A call cannot be resumed, so its state is not worth the wait.
-            if run.checkpointer and run.job and not isinstance(run.job.task, Call) and not self._temporary:
-                run.checkpointer.save(go_on=False)
-        for run in self.runs.values():
-            if not run.is_saving:
-                run.halt("the launch is stopping")
-        self._run_until(lambda: not any(run.is_saving for run in self.runs.values()), _CHECKPOINT_TIMEOUT)
-        for run in self.runs.values():
-            run.halt("the launch is stopping")
-        self.crews.retire_warm()
-        self._network_log.tally()
-        self._run_until(
-            lambda: not (self.crews.all or self.runs or self._network_log.untallied), _CREW_TIMEOUT
-        )
-        self._network_log.flush()
-        self.scheduler.stop(time.time(), self.stopping)
-        self._settle()
-        self._post_office.close()
-
     def stop(self, reason: str) -> None:
-        self.stopping = self.stopping or reason
+        self._stopping = self._stopping or reason
+        self._life.core.stopping = True
 
-    def order(self, node: int, order: Message, blobs: Sequence[Blob] = ()) -> None:
-        self.control.send(self.roster.ranks[node], order, blobs)
+    def _send(self, node: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
+        self._control.send(self._roster.ranks[node], message, blobs)
 
-    def context_of(self, job: JobEntry) -> Context:
-        return self.run_state.contexts.get(job.context, self._own_context)
-
-    def node_down(self, node: int, reason: str, for_good: bool) -> None:
-        for run in self.runs.values():
-            if run.migration and run.migration.involves(node):
-                run.migration.abort(f"node {self.roster.network.name(node)} went down")
-        grant = self.scheduler.node_down(time.time(), node, reason, for_good)
-        if grant and grant.id in self.runs:
-            self.runs[grant.id].halt("it lost a node")
-        self.crews.lose(node)
-        self.desk.steering.lose(node)
+    def _node_down(self, node: int, reason: str, for_good: bool) -> None:
+        for_good = for_good and not self._stopping  # No job is to fail for want of a node then.
+        if self._run_state.is_up(node):
+            _log.info("node %s is lost: %s", self._roster.network.name(node), reason)
+        self._step(core.NodeLost(node, reason, for_good))
+        self._admin.lose(node)
         self._network_log.lose(node)
         self._spread(NodeNews(node, False, for_good))
 
-    def node_up(self, node: int) -> None:
-        self.scheduler.node_up(time.time(), node)
+    def _node_up(self, node: int) -> None:
+        _log.info("node %s is back", self._roster.network.name(node))
+        self._scheduler.node_up(time.time(), node)
         self._spread(news := NodeNews(node, True, False))
-        self.order(node, news)  # It marks the end of its stale orders.
+        self._send(node, news)  # It marks the end of its stale commands.
 
     def _spread(self, news: NodeNews) -> None:
-        for node in self.roster.ranks.keys() - {news.node}:
-            self.order(node, news)
+        for node in self._roster.ranks.keys() - {news.node}:
+            self._send(node, news)
+
+    def _wind_down(self) -> None:
+        _log.info("the launch is stopping: %s", self._stopping)
+        life, network_log = self._life, self._network_log
+        self._step(core.Shutdown(checkpoint=not self._temporary))
+        self._run_until(lambda: not life.is_saving, _CHECKPOINT_TIMEOUT)
+        self._step(core.Shutdown(checkpoint=False))
+        network_log.tally()
+        self._run_until(lambda: not (life.crews.all or life.runs or network_log.untallied), _CREW_TIMEOUT)
+        network_log.flush()
+        self._scheduler.stop(time.time(), self._stopping)
+        self._settle()
+        self._messages.close()
 
     def _handle(self, rank: int, event: Message, blobs: Sequence[Blob]) -> None:
         if rank in self.watch.silent:
             self.watch.heard_again(rank)
+        node = self._roster.nodes[rank]
         match event:
             case ModuleMessage():
-                self.crews.handle(rank, event, blobs)
+                self._step(core.FromNode(node, event, blobs))
             case Beat() | FaultView():
-                self._network_log.handle(self.roster.nodes[rank], event)
+                self._network_log.handle(node, event)
+            case Crowded():
+                self._step(event)
             case Want():
-                self.shares.resend(event.share, self.roster.nodes[rank])
+                self._shares.resend(event.share, node)
             case ForHost():
-                self._post_office.handle(rank, event, blobs)
+                self._messages.handle(node, event, blobs)
             case Probed():
-                self.desk.steering.probed(self.roster.nodes[rank], event)
+                self._admin.probed(node, event)
+
+    def _step(self, event: core.Input) -> None:
+        """Give the state machine an event, and carry out its commands."""
+        calls, recorder = self._calls, self._recorder
+        for command in self._life.step(time.time(), time.monotonic(), event):
+            match command:
+                case core.KeepResult():
+                    calls.keep_result(command.job, command.values)
+                case core.SendBatch():
+                    batch = calls.batch(command)
+                    for node in command.nodes:
+                        self._send(node, batch)
+                case core.DropArguments():
+                    calls.drop_arguments(command.crew)
+                case core.Send():
+                    for node in command.nodes:
+                        self._send(node, command.message, command.blobs)
+                case core.AppendLog():
+                    recorder.log(command.job, command.lines)
+                case core.StartCrew(crew, job, granted, gpus, resumes, reusable):
+                    context = calls.context_of(job)
+                    for node, spawn in spawn_commands(
+                        self._roster, crew, job, context, granted, gpus, resumes, reusable
+                    ):
+                        self._send(node, spawn)
+                case core.AnnounceStart():
+                    self._requests.announce_start(command.job)
+                case core.StoreResult():
+                    recorder.store_result(command.job, command.value)
+                case core.AppendRemark():
+                    recorder.remark(command.job, command.text)
+                case core.WriteCheckpoint():
+                    recorder.write_checkpoint(command.job, command.states, partial(self._written, command))
+                case core.DiscardCheckpoints():
+                    recorder.discard_checkpoints(command.job)
+                case core.MoveEnded():
+                    self._admin.move_ended(command.move, command.why)
+
+    def _written(self, command: core.WriteCheckpoint, error: OSError | None) -> None:
+        cause = str(error.strerror) if error else ""
+        self._step(core.CheckpointWritten(command.grant, command.job, command.step, cause))
 
     def _settle(self) -> None:
-        self.desk.before_planning()
-        while not self.stopping and (planned := self.scheduler.plan(time.time())):
+        self._requests.before_planning()
+        while not self._stopping and (planned := self._scheduler.plan(time.time())):
             for command in planned:
-                match command:
-                    case commands.Run():
-                        self.runs[command.grant.id] = Run(self, command.grant)
-                    case commands.Halt() if command.grant.id in self.runs:
-                        self.runs[command.grant.id].halt("the job was cancelled")
-                    case commands.Move():
-                        Migration(self, command)
-        self.links.ring()  # The nodes can start while the journal is written.
-        if self.scheduler.next_plan_at != self._replan_at:
-            self._wake_for_plan(self.scheduler.next_plan_at)
+                if isinstance(command, Start):
+                    job = self._run_state.jobs[command.grant.jobs[0]]
+                    self._step(core.Granted(command.grant, self._recorder.read_checkpoint(job)))
+                else:
+                    self._step(command)
+        self._links.ring()  # The nodes can start while the journal is written.
+        if (wake_at := (self._life.core.wake_at, self._scheduler.next_plan_at)) != self._wake_at:
+            self._set_timer(wake_at)
         self._record()
-        self.desk.flush()
+        self._requests.flush()
 
-    def _wake_for_plan(self, at: float | None) -> None:
-        if self._replan:
-            self._replan.cancel()
-        self._replan_at = at
-        self._replan = None if at is None else self.loop.after(at - time.time(), self._on_plan_due)
+    def _set_timer(self, wake_at: tuple[float, float | None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        deadline, plan_at = self._wake_at = wake_at
+        seconds = min(deadline - time.monotonic(), inf if self._stopping else (plan_at or inf) - time.time())
+        self._timer = self._loop.after(seconds, self._on_timer) if seconds < inf else None
 
-    def _on_plan_due(self) -> None:
-        self._replan_at = None  # If the wall clock lags the timer's, `_settle` sets it again.
+    def _on_timer(self) -> None:
+        self._wake_at = inf, None  # If the wall clock lags the timer's, `_settle` sets it again.
+        self._step(core.Tick())
 
     def _record(self) -> None:
         """Write the round's records, and only then let anyone know of them."""
-        recorder = self.recorder
+        recorder = self._recorder
         while recorder.printed:
             job = recorder.printed.pop()
             if self._temporary:
-                self.desk.announce_output(job)
-        if records := self.scheduler.take_records():
+                self._requests.announce_output(job)
+        if records := self._scheduler.take_records():
             recorder.write(records)
             for record in records:
                 if type(record) is Ended:
-                    self.desk.announce_end(record)
+                    self._requests.announce_end(record)
                     if record.state in _NO_RESUMING:
                         recorder.discard_checkpoints(record.id)
 
     def _run_until(self, condition: Callback, timeout: float) -> None:
         expired: list[bool] = []
-        timer = self.loop.after(timeout, lambda: expired.append(True))
-        self.loop.run(until=lambda: expired or condition())
+        timer = self._loop.after(timeout, lambda: expired.append(True))
+        self._loop.run(until=lambda: expired or condition())
         timer.cancel()
 
 
 def dismiss_nodes(loop: Loop, links: Links, roster: Roster) -> None:
-    """Send every node home, whether or not all has gone well. Nothing that they still say matters."""
+    """Tell every node to quit, whether or not all has gone well. Nothing that they still say matters."""
     links.listen(CONTROL_CHANNEL, lambda *_: None)
     for rank in roster.nodes:
         links.send(rank, CONTROL_CHANNEL, encode(Quit()))

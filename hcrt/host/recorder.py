@@ -3,17 +3,15 @@
 import contextlib
 import os
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from hcrt.schedule.records import Record
 from hcrt.schedule.state import JobEntry
 from hcrt.store import checkpoints, logs
+from hcrt.store.files import make_folder, sync
 from hcrt.store.journal import Journal
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
@@ -21,6 +19,7 @@ from hcrt.wire.loop import Callback, Loop
 
 # A record survives the host's death at once, and the machine's after this long.
 _SYNC_DELAY = 1.0
+_SYNCERS = 16  # A file system commits syncs that are under way together in one go.
 
 
 class Recorder:
@@ -31,43 +30,47 @@ class Recorder:
         self._loop = loop
         self._durable = durable
         self._sync_due = False
-        self._unsynced: list[Path] = []  # Results that the journal refers to.
+        self._results: list[Path] = []  # Those of this round.
+        self._logs: set[Path] = set()  # Those that have grown since the last sync.
         # The folders decide, not the journal: a host can die between writing a checkpoint and recording it.
         self._checkpointed = {
             int(path.name) for path in rundir.all_checkpoints.glob("*") if path.name.isdecimal()
         }
         self._thread = ThreadPoolExecutor(1)  # One, so that its work is done in order.
+        self._syncers = ThreadPoolExecutor(_SYNCERS)
         self._finished: queue.SimpleQueue[Callback] = queue.SimpleQueue()
         self._bell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)
         loop.watch(self._bell, self._on_bell)
 
     def write(self, records: Sequence[Record]) -> None:
+        if self._results:  # The journal could reach the disk at any time, so what it refers to goes first.
+            list(self._syncers.map(_sync, _with_folders(self._results)))
+            self._results.clear()
         self.journal.append(records)
         if self._durable and not self._sync_due:
             self._sync_due = True
             self._loop.after(_SYNC_DELAY, self._sync)
 
     def log(self, job: int, lines: bytes) -> None:
-        _write(self.rundir.log(job), "ab", lines)
+        _write(path := self.rundir.log(job), "ab", lines)
         self.printed.add(job)
+        if self._durable:
+            self._logs.add(path)
 
     def remark(self, job: int, text: str) -> None:
         """Add a line to a job's log, if it has one."""
         if self.rundir.log(job).exists():
             self.log(job, logs.frame(0, "h", f"{text}\n".encode()))
 
-    def store_result(self, job: int, summary: bytes, pickle: bytes | Blob) -> Any:
-        """Return what the journal is to hold of a function's result."""
-        if pickle:
-            _write(self.rundir.result(job), "wb", pickle if isinstance(pickle, bytes) else pickle.view)
-            if self._durable:
-                self._unsynced.append(self.rundir.result(job))
-        return msgspec.json.decode(summary)
+    def store_result(self, job: int, pickle: bytes | Blob) -> None:
+        _write(path := self.rundir.result(job), "wb", pickle if isinstance(pickle, bytes) else pickle.view)
+        if self._durable:
+            self._results.append(path)
 
-    def read_checkpoint(self, job: JobEntry) -> list[Blob] | None:
+    def read_checkpoint(self, job: JobEntry) -> Sequence[Blob]:
         if job.id not in self._checkpointed or job.checkpoint is None:
-            return None
-        return checkpoints.read_newest(self.rundir.checkpoints(job.id))
+            return ()
+        return checkpoints.read_newest(self.rundir.checkpoints(job.id)) or ()
 
     def write_checkpoint(
         self, job: int, states: Sequence[Blob], done: Callable[[OSError | None], object]
@@ -97,8 +100,9 @@ class Recorder:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._syncers.shutdown()
         if self._durable:
-            self._make_durable(self._unsynced)
+            self._make_durable(self._logs)
         self.journal.close()
 
     def _on_bell(self) -> None:
@@ -107,15 +111,23 @@ class Recorder:
 
     def _sync(self) -> None:
         self._sync_due = False
-        results, self._unsynced = self._unsynced, []
-        self.in_background(partial(self._make_durable, results), _raise)
+        logs, self._logs = self._logs, set()
+        self.in_background(partial(self._make_durable, logs), _raise)
 
-    def _make_durable(self, results: Sequence[Path]) -> None:
-        for path in results:
-            with _naming(path), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                os.fsync(file.fileno())
+    def _make_durable(self, logs: Collection[Path]) -> None:
+        for path in _with_folders(logs):
+            _sync(path)
         with _naming(self.rundir.journal):
             self.journal.sync()
+
+
+def _with_folders(files: Collection[Path]) -> list[Path]:
+    return [*files, *{file.parent for file in files}]
+
+
+def _sync(path: Path) -> None:
+    with _naming(path), contextlib.suppress(FileNotFoundError):
+        sync(path)
 
 
 def _raise(error: OSError | None) -> None:
@@ -136,7 +148,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 def _write(path: Path, mode: str, data: bytes | memoryview) -> None:
     """Write all or nothing: half a line of a log would swallow the line that a resumed run adds."""
-    path.parent.mkdir(exist_ok=True)
+    make_folder(path.parent)
     with _naming(path):
         file = path.open(mode)
         size = file.tell()

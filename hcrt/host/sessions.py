@@ -1,6 +1,7 @@
 """The host's socket, and its end of each client's connection."""
 
 import contextlib
+import logging
 import os
 import socket
 import struct
@@ -8,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hcrt.host.calls import Pickle
+from hcrt.host.lifecycle.core import Pickle
 from hcrt.schedule.records import Ended
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
@@ -18,15 +19,18 @@ from hcrt.wire.requests import Ending, Farewell, News, Payload, Refusal, Reply, 
 
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
+_log = logging.getLogger(__name__)
+
 
 class Session:
-    def __init__(self, door: "Door", sock: socket.socket) -> None:
+    def __init__(self, listener: "Listener", sock: socket.socket, pid: int) -> None:
+        self.pid = pid
         self.context = 0
         self.shares: set[int] = set()
         # Results stay until the client has them, because it may meanwhile submit a job that needs one.
         self.unseen: dict[int, Pickle] = {}
-        self._door = door
-        self._channel = LoopChannel(door.loop, sock, Request, self._on_request, self._on_close)
+        self._listener = listener
+        self._channel = LoopChannel(listener.loop, sock, Request, self._on_request, self._on_close)
         self._tickets = 0
         self._replies: list[Reply | Refusal] = []
         self._news, self._blobs = News([], [], []), list[Blob]()
@@ -35,15 +39,15 @@ class Session:
 
     def reply(self, ticket: int, value: Any = None) -> None:
         self._replies.append(Reply(ticket, value))
-        self._door.owed.add(self)
+        self._listener.owed.add(self)
 
     def refuse(self, ticket: int, message: str) -> None:
         self._replies.append(Refusal(ticket, message))
-        self._door.owed.add(self)
+        self._listener.owed.add(self)
 
     @property
     def news(self) -> News:
-        self._door.owed.add(self)
+        self._listener.owed.add(self)
         return self._news
 
     def tell_ending(self, record: Ended, values: list[Pickle]) -> None:
@@ -77,15 +81,15 @@ class Session:
 
     def _on_request(self, request: Request, blobs: Sequence[Blob]) -> None:
         self._tickets += 1
-        self._door.on_request(self, self._tickets, request, blobs)
+        self._listener.on_request(self, self._tickets, request, blobs)
 
     def _on_close(self) -> None:
-        self._door.sessions.remove(self)
-        self._door.on_leave(self)
+        self._listener.sessions.remove(self)
+        self._listener.on_leave(self)
 
 
-class Door:
-    """Lets in the owner's processes and no others: jobs are code."""
+class Listener:
+    """Accepts the owner's processes and no others: jobs are code."""
 
     def __init__(
         self,
@@ -105,7 +109,7 @@ class Door:
         with rundir.socket_address() as address:
             self._socket.bind(address)
         self._socket.listen(4096)
-        loop.watch(self._socket.fileno(), self._admit)
+        loop.watch(self._socket.fileno(), self._accept)
 
     def flush(self) -> None:
         while self.owed:
@@ -118,13 +122,15 @@ class Door:
         for session in self.sessions:
             session.close(reason)
 
-    def _admit(self) -> None:
+    def _accept(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
             sock, _ = self._socket.accept()
             peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            if _CREDENTIALS.unpack(peer)[1] == os.geteuid():
-                self.sessions.add(Session(self, sock))
+            pid, uid, _ = _CREDENTIALS.unpack(peer)
+            if uid == os.geteuid():
+                self.sessions.add(Session(self, sock, pid))
             else:
+                _log.info("client %d is dropped: it belongs to another user, %d", pid, uid)
                 sock.close()
 
     def _unlink(self) -> None:

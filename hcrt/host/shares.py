@@ -2,20 +2,20 @@
 
 import itertools
 import resource
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from hcrt.errors import Refused
+from hcrt.fabric.control import ToNode
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import Drop, Hold
-
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
+from hcrt.wire.roster import Roster
 
 
 class Shares:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
+    def __init__(self, roster: Roster, send: ToNode, is_up: Callable[[int], bool]) -> None:
+        self._roster = roster
+        self._send = send
+        self._is_up = is_up
         self._ids = itertools.count(1)
         self._held: dict[int, tuple[Blob, tuple[int, ...]]] = {}
 
@@ -27,20 +27,20 @@ class Shares:
             raise Refused(
                 f"a cube holds at most {most} shared objects: share one list of them, or raise `ulimit -Hn`"
             )
-        return self.spread(blob, self._host.roster.network.nodes)
+        return self.spread(blob, self._roster.network.nodes)
 
     def spread(self, blob: Blob, nodes: Sequence[int]) -> int:
         share, members = next(self._ids), tuple(nodes)
         self._held[share] = blob, members
-        root = next((node for node in members if self._host.watch.is_up(node)), None)
+        root = next((node for node in members if self._is_up(node)), None)
         for node in members:
-            self._host.order(node, Hold(share, members if node == root else ()), [blob] * (node == root))
+            self._send(node, Hold(share, members if node == root else ()), [blob] * (node == root))
         return share
 
     def resend(self, share: int, node: int) -> None:
         if share in self._held:
-            self._host.order(node, Hold(share, ()), [self._held[share][0]])
+            self._send(node, Hold(share, ()), [self._held[share][0]])
 
     def drop(self, share: int) -> None:
         for node in self._held.pop(share)[1]:
-            self._host.order(node, Drop(share))
+            self._send(node, Drop(share))

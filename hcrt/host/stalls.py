@@ -4,17 +4,17 @@ A rank that waits without a timeout says so every second, for as long as nothing
 """
 
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from hcrt.wire.loop import Timer
+from hcrt.fabric.control import ToNode
+from hcrt.host.lifecycle.run import Run
+from hcrt.schedule.state import RunState
+from hcrt.wire.loop import Loop, Timer
 from hcrt.wire.mail import Answer, Party, Stalled
 
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
-
 _PERIOD, _STALE = 0.5, 3.0
-# Time for letters in flight to arrive, and for a client to submit its next job. The sender of a rank's very
-# first letter may still have to be typed in.
+# Time for messages in flight to arrive, and for a client to submit its next job. The sender of a rank's very
+# first message may still have to be typed in.
 _TIMEOUT, _FIRST_TIMEOUT = 10.0, 60.0
 
 
@@ -25,8 +25,11 @@ class _Wait(NamedTuple):
 
 
 class Stalls:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
+    def __init__(self, loop: Loop, run_state: RunState, runs: dict[int, Run], send: ToNode) -> None:
+        self._loop = loop
+        self._run_state = run_state
+        self._runs = runs
+        self._send = send
         self._waits: dict[Party, _Wait] = {}
         self._timer: Timer | None = None
         self._scene: object = None
@@ -34,33 +37,34 @@ class Stalls:
 
     def handle(self, node: int, report: Stalled) -> None:
         self._waits[report.asker] = _Wait(node, time.monotonic(), report)
-        self._timer = self._timer or self._host.loop.after(0, self._review)
+        self._timer = self._timer or self._loop.after(0, self._review)
 
     def _review(self) -> None:
-        host, now = self._host, time.monotonic()
+        now = time.monotonic()
         self._waits = {party: wait for party, wait in self._waits.items() if now - wait.heard < _STALE}
         returned: set[Party] = set()
         present: set[Party] = set()
-        for run in host.runs.values():
+        for run in self._runs.values():
             job = run.job.id if run.job else 0
-            returned.update((job, rank) for rank in run.returned)
+            if run.stragglers:
+                returned.update((job, rank) for rank in run.stragglers.returned)
             present.update((job, rank) for rank in range(len(run.crew.nodes)))
-        scene = len(host.run_state.jobs), host.run_state.unfinished, present, returned
+        scene = len(self._run_state.jobs), self._run_state.unfinished, present, returned
         if scene != self._scene:
             self._scene, self._changed = scene, now
         starved = {party: wait for party, wait in self._waits.items() if _is_starved(wait.report)}
         deadlock = now - self._changed >= _TIMEOUT and present - returned <= starved.keys()
         for party, (node, _, report) in starved.items():
             if why := self._deserted(report, returned) or (deadlock and self._deadlocked(report)):
-                host.order(node, Answer(report.crew, report.serial, error=why))
+                self._send(node, Answer(report.crew, report.serial, error=why))
                 del self._waits[party]
-        self._timer = host.loop.after(_PERIOD, self._review) if self._waits else None
+        self._timer = self._loop.after(_PERIOD, self._review) if self._waits else None
 
     def _deserted(self, report: Stalled, returned: set[Party]) -> str:
         """Say why the rank waits in vain, whatever other jobs may still do."""
         if report.peer:
             return f"rank {report.peer[1]} has returned" if report.peer in returned else ""
-        writers = [self._host.run_state.jobs[job] for job in report.writers]
+        writers = [self._run_state.jobs[job] for job in report.writers]
         if all(job.ended is not None for job in writers):
             for job in writers:
                 if job.state != "done":
@@ -68,7 +72,7 @@ class Stalls:
         return ""
 
     def _deadlocked(self, report: Stalled) -> str:
-        if self._host.run_state.unfinished > len(self._host.run_state.running):
+        if self._run_state.unfinished > len(self._run_state.running):
             return "every running rank waits, and no queued job can start before one ends: use a larger cube"
         if report.peer:
             return "every running rank waits"

@@ -5,14 +5,14 @@ import os
 import signal
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
+from hcrt.fabric.links import Links
 from hcrt.wire import system
+from hcrt.wire.loop import Loop
+from hcrt.wire.roster import Roster
 from hcrt.wire.spawning import FENCE
-
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
 
 _PERIOD = 1.0
 # On this machine the kernel says whether a silent node is stopped or merely starved. Elsewhere silence is all
@@ -25,34 +25,43 @@ _MOURNING = 1.0
 
 
 class Watch:
-    def __init__(self, host: "Host") -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        roster: Roster,
+        links: Links,
+        forget: Callable[[int], None],
+        on_down: Callable[[int, str, bool], None],
+        on_up: Callable[[int], None],
+    ) -> None:
         self.silent: set[int] = set()  # The ranks that are down, but may come back.
         self.dead: set[int] = set()
-        self._host = host
+        self._loop = loop
+        self._roster = roster
+        self._links = links
+        self._forget = forget
+        self._on_down = on_down
+        self._on_up = on_up
         self._checked = time.monotonic()
         self._missed: Counter[int] = Counter()  # Checks in a row.
         self._pidfds: dict[int, int] = {}
-        for rank in filter(host.roster.nearby, host.roster.nodes):
+        for rank in filter(self._roster.nearby, self._roster.nodes):
             try:
-                self._pidfds[rank] = system.process_handle(host.roster.members[rank].pid)
+                self._pidfds[rank] = system.process_handle(self._roster.members[rank].pid)
             except ProcessLookupError:
-                host.loop.after(0, partial(self._died, rank))
+                self._loop.after(0, partial(self._died, rank))
             else:
-                host.loop.watch(self._pidfds[rank], partial(self._died, rank))
-        host.loop.every(_PERIOD, self._check)
-
-    def is_up(self, node: int) -> bool:
-        rank = self._host.roster.ranks[node]
-        return rank not in self.silent and rank not in self.dead
+                self._loop.watch(self._pidfds[rank], partial(self._died, rank))
+        self._loop.every(_PERIOD, self._check)
 
     def heard_again(self, rank: int) -> None:
         self.silent.remove(rank)
-        self._host.node_up(self._host.roster.nodes[rank])
+        self._on_up(self._roster.nodes[rank])
 
     def kill_silent(self) -> None:
         """A stopped node would keep the launch from ending, even one that is not yet declared down."""
         for rank, pidfd in self._pidfds.items():
-            member = self._host.roster.members[rank]
+            member = self._roster.members[rank]
             if _is_stopped(member.pid):
                 _fence(member.fork_server)
                 with contextlib.suppress(ProcessLookupError):
@@ -60,23 +69,22 @@ class Watch:
 
     def _died(self, rank: int) -> None:
         if (pidfd := self._pidfds.pop(rank, None)) is not None:
-            self._host.loop.unwatch(pidfd)
+            self._loop.unwatch(pidfd)
             os.close(pidfd)
         self.silent.discard(rank)
         self.dead.add(rank)
-        self._host.control.forget(rank)
+        self._forget(rank)
         self._declare_dead(rank, for_good=False)
-        self._host.loop.after(_MOURNING, partial(self._declare_dead, rank, for_good=True))
+        self._loop.after(_MOURNING, partial(self._declare_dead, rank, for_good=True))
 
     def _declare_dead(self, rank: int, for_good: bool) -> None:
-        host = self._host
-        host.node_down(host.roster.nodes[rank], "its process died", for_good and not host.stopping)
+        self._on_down(self._roster.nodes[rank], "its process died", for_good)
 
     def _check(self) -> None:
-        host, since, self._checked = self._host, self._checked, time.monotonic()
-        for rank in host.roster.nodes.keys() - self.silent - self.dead:
-            member, nearby = host.roster.members[rank], rank in self._pidfds
-            missing = host.links.heard(rank) < since and (not nearby or _is_stopped(member.pid))
+        since, self._checked = self._checked, time.monotonic()
+        for rank in self._roster.nodes.keys() - self.silent - self.dead:
+            member, nearby = self._roster.members[rank], rank in self._pidfds
+            missing = self._links.heard(rank) < since and (not nearby or _is_stopped(member.pid))
             self._missed[rank] = self._missed[rank] + 1 if missing else 0
             if nearby and self._missed[rank] == _STOPPED_CHECKS:
                 _fence(member.fork_server)
@@ -87,7 +95,7 @@ class Watch:
     def _give_up(self, rank: int, reason: str) -> None:
         del self._missed[rank]
         self.silent.add(rank)
-        self._host.node_down(self._host.roster.nodes[rank], reason, for_good=False)
+        self._on_down(self._roster.nodes[rank], reason, False)
 
 
 def _fence(fork_server: int) -> None:

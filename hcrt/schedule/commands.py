@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from hcrt.schedule.nodeset import NodeSet
+from hcrt.schedule.records import Options
 from hcrt.topology.subcube import Subcube
 
 
@@ -53,7 +54,12 @@ class Grant(Struct, eq=False, gc=False):
         return self.placement.nodes
 
 
-class Run(Struct, frozen=True, gc=False):
+def worker_nodes(options: Options, granted: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the nodes of a grant that hold a worker, by rank."""
+    return granted[:1] if options.launcher else granted[:: options.threads]
+
+
+class Start(Struct, frozen=True, gc=False):
     """Run the grant's jobs, and call `release` when nothing runs on its nodes any more."""
 
     grant: Grant
@@ -82,4 +88,4 @@ class Move(Struct, frozen=True, gc=False):
     awaited: bool = False  # A queued job needs the nodes that this holds, so it should not drag on.
 
 
-Command = Run | Halt | Move
+Command = Start | Halt | Move

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from hcrt.schedule.backfill import Head, Reservation
-from hcrt.schedule.commands import Command, Grant, Placement, Run, Shape
+from hcrt.schedule.commands import Command, Grant, Placement, Shape, Start
 from hcrt.schedule.mover import Mover
 from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.queue import Kind, Queue
@@ -170,7 +170,7 @@ class Dispatcher:
                 longest = timeout
         grant.ends = now + longest
         self._space.hold(grant)
-        self.commands.append(Run(grant))
+        self.commands.append(Start(grant))
 
     def _claim(self, now: float, kind: Kind, free: NodeSet) -> bool:
         space, shape, job = self._space, kind.shape, self._jobs[kind.ids[0]]

@@ -161,6 +161,11 @@ class Mover:
             if transfer.job in grant.jobs:
                 self._record(Stayed(now, transfer.job, reason))
 
+    def involving(self, node: int) -> list[Move]:
+        """Return the moves under way that a node is a source or a target of."""
+        moves = (move for move, _ in self.moves.values())
+        return [move for move in moves if any(node in each.source + each.target for each in move.transfers)]
+
     def _close(self, move_id: int) -> tuple[Move, Places]:
         move, places = self.moves.pop(move_id)
         for grant, placement in places:

@@ -47,6 +47,7 @@ class Scheduler:
         self._records: list[Record] = []
         self.record(launched)
         assert run_state.network
+        self.network = run_state.network
         self._space = space = Space(run_state.network, launched.allocator, launched.sites)
         self._health = Health(space)
         self._queue = Queue(run_state.jobs, batching, self._health.obstacle)
@@ -71,6 +72,14 @@ class Scheduler:
     def take_records(self) -> list[Record]:
         records, self._records = self._records, []
         return records
+
+    def grant_of(self, job: int) -> Grant | None:
+        return self._granted.get(job)
+
+    @property
+    def is_clearing_up(self) -> bool:
+        """Whether some nodes that are shown as free are still held, while an ended job's workers go."""
+        return any(not grant.jobs for grant in self._space.grants.values())
 
     def plan(self, now: float) -> list[Command]:
         due = self.next_plan_at is not None and now >= self.next_plan_at
@@ -223,15 +232,15 @@ class Scheduler:
                     self._enqueue(now, self._jobs[job])
             self._queue.shrink_batches(grant)
 
-    def release(self, now: float, grant_id: int) -> None:
-        """Nothing runs on a grant's nodes any more."""
+    def release(self, now: float, grant_id: int, reason: str = "it was interrupted") -> None:
+        """Nothing runs on a grant's nodes any more. A job that it cut short is queued again, for `reason`."""
         if not (grant := self._space.grants.get(grant_id)):
             return
         for job in (*grant.jobs, *grant.returning):
             if self._granted.get(job) is grant:
                 self._leave(grant, job)
                 if self._jobs[job].state != "queued":
-                    self.record(Requeued(now, job, "it was interrupted", "interrupted"))
+                    self.record(Requeued(now, job, reason, "interrupted"))
             if self._jobs[job].state == "queued":
                 self._enqueue(now, self._jobs[job])
         self._space.release(grant)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from hcrt.errors import Refused
-from hcrt.schedule.commands import Grant, Move, Run
+from hcrt.schedule.commands import Grant, Move, Start
 from hcrt.schedule.mover import BASE_PAUSE, FIRST_RATE, Planner
 from hcrt.schedule.planner import least_movement
 from hcrt.schedule.records import Command, Launched, Options, Record, Site
@@ -96,7 +96,7 @@ class _Simulation:
                 self._end(*heappop(self._endings))
             while commands := scheduler.plan(now):
                 for command in commands:
-                    if isinstance(command, Run):
+                    if isinstance(command, Start):
                         self._begin(now, command.grant)
                     elif isinstance(command, Move):
                         self._move(now, command)

@@ -141,6 +141,9 @@ class RunState:
         """The id of the job that runs on each busy node."""
         return {node: job.id for job in self.running.values() for node in job.nodes}
 
+    def is_up(self, node: int) -> bool:
+        return self.node_states[node] != "down"
+
     def reason(self, job: JobEntry) -> str:
         """Why a job waits, moves or ended as it did."""
         if job.state != "queued":

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from hcrt.store.files import make_folder, sync
 from hcrt.wire.blob import Blob
 
 _KEPT = 2  # The one before the newest is for when that turns out damaged.
@@ -22,7 +23,7 @@ class _Contents(msgspec.Struct):
 
 
 def write(folder: Path, states: Sequence[Blob]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     earlier = _files(folder)
     heading = _Contents([state.size for state in states], [_digest(state) for state in states])
     draft = folder / "draft"
@@ -35,6 +36,7 @@ def write(folder: Path, states: Sequence[Blob]) -> None:
         draft.rename(folder / f"{int(earlier[0].stem) + 1 if earlier else 1}.checkpoint")
     finally:
         draft.unlink(missing_ok=True)
+    sync(folder)
     for old in earlier[_KEPT - 1 :]:
         old.unlink()
 

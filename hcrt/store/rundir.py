@@ -11,6 +11,7 @@ import msgspec
 
 from hcrt.errors import Refused
 from hcrt.schedule.records import Record
+from hcrt.store.files import make_folder, sync
 
 # Linux's open file description locks. Unlike flock they can be probed, and unlike POSIX locks they outlast
 # a reader's close(). Pythons built against an old libc lack their names.
@@ -36,7 +37,7 @@ class RunDirectory:
         rundir = cls(path)
         taken = Refused(f"{path} already holds a run: resume it, or name a new folder")
         try:
-            rundir.path.mkdir(0o700, parents=True, exist_ok=True)
+            make_folder(rundir.path, 0o700)
             if rundir.exists():
                 raise taken
             if any(not name.startswith(_DRAFT) for name in os.listdir(rundir.path)):
@@ -60,6 +61,7 @@ class RunDirectory:
             return False
         finally:
             draft.unlink(missing_ok=True)
+        sync(self.path)
         return True
 
     def exists(self) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 
-from hcrt.schedule.commands import Move, Run
+from hcrt.schedule.commands import Move, Start
 from hcrt.schedule.records import Call, Command, Launched, Options, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import RunState
@@ -49,7 +49,7 @@ class Bench:
         """Begin the first job of each new grant, and return these jobs."""
         begun = []
         for command in self.core.plan(self.now):
-            if isinstance(command, Run):
+            if isinstance(command, Start):
                 grant = command.grant
                 self.grants.update(dict.fromkeys(grant.jobs, grant))
                 self.core.began(self.now, grant.id, grant.jobs[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import hcrt
-from hcrt.host.checkpoints import DEFAULT_PERIOD
+from hcrt.host.lifecycle.checkpoints import DEFAULT_PERIOD
 from hcrt.schedule.records import Checkpointed, Requeued
 from tests.helpers import work
 from tests.helpers.cubes import by_value, record

@@ -63,3 +63,22 @@ def test_each_job_of_a_batch_knows_its_own_id(cube):
     jobs = [cube.submit(ids) for _ in range(500)]
     assert [job.result() for job in jobs] == [{job.id} for job in jobs]
     assert record(cube, jobs[-1])["state"] == "done"
+
+
+def test_killing_a_job_that_has_not_started_spares_the_others_of_its_batch(cube, tmp_path):
+    marks, pool = tmp_path / "marks", cube.options(on="000")
+
+    def mark(number):
+        with open(marks, "a") as file:
+            print(number, file=file)
+        time.sleep(0.003)
+
+    killed = set()
+    for first in range(0, 300, 100):
+        jobs = [pool.submit(mark, number) for number in range(first, first + 100)]
+        jobs[40].result()
+        waiting = [number for number, job in enumerate(jobs) if not job.done()]
+        killed |= {first + number for number in waiting[5::9] if jobs[number].kill()}
+        assert all(job.cancelled() or job.exception() is None for job in jobs)
+    spared = [number for number in map(int, marks.read_text().split()) if number not in killed]
+    assert sorted(spared) == sorted(set(range(300)) - killed)

@@ -35,10 +35,6 @@ def test_silence_alone_condemns_only_a_node_on_another_machine(members, monkeypa
         nearby=lambda rank: rank != REMOTE,
     )
     links = SimpleNamespace(heard=lambda rank: 0.0)
-    watch.Watch(
-        SimpleNamespace(
-            loop=loop, roster=roster, links=links, node_down=lambda node, *_, **__: down.append(node)
-        )
-    )
+    watch.Watch(loop, roster, links, None, lambda node, *_: down.append(node), None)
     loop.run(until=lambda: REMOTE in down)
     assert down == [STOPPED, REMOTE]

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from hcrt.errors import Refused
-from hcrt.schedule.commands import Move, Run
+from hcrt.schedule.commands import Move, Start
 from hcrt.schedule.records import Ended, Options, Record
 from hcrt.schedule.state import RunState, job_ids
 from hcrt.topology.subcube import Subcube
@@ -122,7 +122,7 @@ class Storm:
         for command in commands:
             taken = {node for nodes in self.held.values() for node in nodes}
             taken |= {n for move in self.moves.values() for each in move.transfers for n in each.target}
-            if isinstance(command, Run):
+            if isinstance(command, Start):
                 grant = command.grant
                 self.check_grant(grant)
                 nodes = grant.nodes

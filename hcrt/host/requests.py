@@ -1,29 +1,45 @@
 """Does what clients ask, and tells them what becomes of their jobs."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from hcrt.errors import Refused
-from hcrt.host.calls import PendingCall
-from hcrt.host.sessions import Door, Session
-from hcrt.host.steering import Steering
-from hcrt.schedule.records import Call, Context, Ended
+from hcrt.host.admin import AdminRequests
+from hcrt.host.calls import Calls, PendingCall
+from hcrt.host.sessions import Listener, Session
+from hcrt.host.shares import Shares
+from hcrt.schedule.records import Call, Ended
+from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.tasks import check_task
+from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
+from hcrt.wire.loop import Loop
 from hcrt.wire.requests import Cancel, Check, Request, Seen, Share, Stop, Submit, Submitter, Unshare, Wait
 
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
+_log = logging.getLogger(__name__)
 
 
-class Desk:
-    def __init__(self, host: "Host") -> None:
-        self.door = Door(host.loop, host.recorder.rundir, self._serve, self._on_leave)
-        self.steering = Steering(host)
-        self._host = host
+class RequestHandler:
+    def __init__(
+        self,
+        loop: Loop,
+        rundir: RunDirectory,
+        scheduler: Scheduler,
+        calls: Calls,
+        shares: Shares,
+        admin: AdminRequests,
+        stop: Callable[[str], None],
+    ) -> None:
+        self.listener = Listener(loop, rundir, self._serve, self._on_leave)
+        self._scheduler = scheduler
+        self._run_state = scheduler.run_state
+        self._calls = calls
+        self._shares = shares
+        self._admin = admin
+        self._stop = stop
         self._followers: dict[int, Session] = {}
         self._contexts: dict[bytes, int] = {}
         self._waits: defaultdict[int, list[Callable[[int], None]]] = defaultdict(list)
@@ -39,7 +55,7 @@ class Desk:
             session.news.printed.append(job)
 
     def announce_end(self, record: Ended) -> None:
-        values = self._host.calls.close(record.id)
+        values = self._calls.close(record.id)
         if session := self._followers.pop(record.id, None):
             session.tell_ending(record, values)
         if self._waits:
@@ -51,14 +67,13 @@ class Desk:
             self._cancels = [attempt for attempt in self._cancels if not attempt()]
 
     def flush(self) -> None:
-        if self._waits_for_all and not self._host.run_state.unfinished:
+        if self._waits_for_all and not self._run_state.unfinished:
             while self._waits_for_all:
                 session, ticket = self._waits_for_all.pop()
                 session.reply(ticket)
-        self.door.flush()
+        self.listener.flush()
 
     def _serve(self, session: Session, ticket: int, request: Request, blobs: Sequence[Blob]) -> None:
-        host = self._host
         try:
             match request:
                 case Submit():
@@ -66,7 +81,7 @@ class Desk:
                 case Seen():
                     session.has_seen(request.endings)
                 case Check():
-                    host.scheduler.check(request.options)
+                    self._scheduler.check(request.options)
                     session.reply(ticket)
                 case Cancel():
                     self._cancel(session, ticket, request)
@@ -75,49 +90,49 @@ class Desk:
                 case Wait(jobs=list(jobs)):
                     self._wait(session, ticket, jobs)
                 case Share():
-                    session.shares.add(share := host.shares.publish(blobs[0]))
+                    session.shares.add(share := self._shares.publish(blobs[0]))
                     session.reply(ticket, share)
                 case Unshare():
                     session.shares.remove(request.share)
-                    host.shares.drop(request.share)
+                    self._shares.drop(request.share)
                     session.reply(ticket)
                 case Stop():
-                    host.stop(request.reason)
+                    self._stop(request.reason)
                 case _:
-                    self.steering.serve(session, ticket, request)
+                    self._admin.serve(session, ticket, request)
         except Refused as error:
             session.refuse(ticket, str(error))
 
     def _submit(self, session: Session, request: Submit, blobs: Sequence[Blob]) -> int:
-        host, now = self._host, time.time()
+        now = time.time()
         if request.submitter:
             session.context = self._context(request.submitter)
         for new in request.jobs:
             # A follower has checked already. If a node has died since, only the job concerned should fail.
             if not request.follow:
                 check_task(new.task, new.options)
-                host.scheduler.check(new.options)
-        first = len(host.run_state.jobs) + 1
+                self._scheduler.check(new.options)
+        first = len(self._run_state.jobs) + 1
         for new in request.jobs:
-            job = host.scheduler.submit(now, new.task, new.options, session.context)
+            job = self._scheduler.submit(now, new.task, new.options, session.context)
             if request.follow:
                 self._followers[job] = session
             if isinstance(new.task, Call):
                 pickle = blobs[new.call] if isinstance(new.call, int) else new.call
-                call = host.calls.pending[job] = PendingCall(pickle, new.shares)
+                call = self._calls.pending[job] = PendingCall(pickle, new.shares)
                 for need in new.needs:
-                    host.calls.await_input(call, need, session.unseen.get(need))
+                    self._calls.await_input(call, need, session.unseen.get(need))
         return first
 
-    def _context(self, around: Submitter) -> int:
-        key = encode(around)
+    def _context(self, submitter: Submitter) -> int:
+        key = encode(submitter)
         if key not in self._contexts:
-            self._contexts[key] = number = max(self._host.run_state.contexts, default=0) + 1
-            self._host.scheduler.record(Context(time.time(), number, around.cwd, around.path, around.env))
+            self._contexts[key] = number = max(self._run_state.contexts, default=0) + 1
+            self._scheduler.record(submitter.context(time.time(), number))
         return self._contexts[key]
 
     def _cancel(self, session: Session, ticket: int, request: Cancel) -> None:
-        scheduler, jobs = self._host.scheduler, self._host.run_state.jobs
+        scheduler, jobs = self._scheduler, self._run_state.jobs
         undecided = self._known(request.jobs)
         ended: list[int] = []
 
@@ -134,7 +149,7 @@ class Desk:
         self._cancels.append(attempt)
 
     def _wait(self, session: Session, ticket: int, jobs: list[int]) -> None:
-        left = {job for job in self._known(jobs) if self._host.run_state.jobs[job].ended is None}
+        left = {job for job in self._known(jobs) if self._run_state.jobs[job].ended is None}
 
         def on_end(job: int) -> None:
             left.discard(job)
@@ -148,17 +163,20 @@ class Desk:
 
     def _known(self, jobs: list[int]) -> list[int]:
         for job in jobs:
-            if job not in self._host.run_state.jobs:
+            if job not in self._run_state.jobs:
                 raise Refused(f"there is no job {job}; `hcrt jobs` lists them")
         return sorted(set(jobs))
 
     def _on_leave(self, session: Session) -> None:
         """Nobody else can get the results of a client's calls. Its commands run on."""
-        host, now = self._host, time.time()
-        for job in [job for job, follower in self._followers.items() if follower is session]:
+        now = time.time()
+        followed = [job for job, follower in self._followers.items() if follower is session]
+        if calls := sum(job in self._calls.pending for job in followed):
+            _log.info("client %d has gone, so its %d unfinished calls are cancelled", session.pid, calls)
+        for job in followed:
             del self._followers[job]
-            if job in host.calls.pending:
-                host.scheduler.cancel(now, job, running=True)
+            if job in self._calls.pending:
+                self._scheduler.cancel(now, job, running=True)
         for share in session.shares:
-            host.shares.drop(share)
+            self._shares.drop(share)
         self._waits_for_all = [wait for wait in self._waits_for_all if wait[0] is not session]

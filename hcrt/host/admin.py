@@ -2,28 +2,33 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from hcrt.errors import Refused
-from hcrt.host.moves import Migration
+from hcrt.fabric.control import ToNode
 from hcrt.host.sessions import Session
+from hcrt.schedule.commands import Move
+from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.control import Inject, Probe, Probed
+from hcrt.wire.loop import Loop
 from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Request
-
-if TYPE_CHECKING:
-    from hcrt.host.host import Host
 
 # A job that has just started, or is between two loops, is given this long to show that it can move.
 _SETTLING, _RETRY = 3.0, 0.02
 _LARGEST_PING = 1 << 30
 
 
-class Steering:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
-        self._network = host.roster.network
+class AdminRequests:
+    def __init__(self, loop: Loop, scheduler: Scheduler, send: ToNode, start: Callable[[Move], None]) -> None:
+        self._loop = loop
+        self._scheduler = scheduler
+        self._run_state = scheduler.run_state
+        self._network = scheduler.network
+        self._send = send
+        self._start = start
+        self._moves: dict[int, Callable[[str], None]] = {}  # Who is to be told how each has ended.
         self._serials = itertools.count(1)
         self._probes: dict[int, tuple[Session, int, set[int]]] = {}  # With the nodes that owe an answer.
 
@@ -33,9 +38,9 @@ class Steering:
             case Migrate():
                 self._migrate(session, ticket, request, time.monotonic() + _SETTLING)
             case Compact():
-                self._compact(session, ticket, list(self._host.run_state.running.values()))
+                self._compact(session, ticket, list(self._run_state.running.values()))
             case Drain(undo=True):
-                self._host.scheduler.undrain(time.time(), network.parse_node(request.node))
+                self._scheduler.undrain(time.time(), network.parse_node(request.node))
                 session.reply(ticket)
             case Drain():
                 self._drain(session, ticket, network.parse_node(request.node))
@@ -50,11 +55,15 @@ class Steering:
                     )
                 serial = self._await_answers(session, ticket, ends)
                 for end in ends:
-                    self._host.order(end, Inject(serial, ends, request.corrupt))
+                    self._send(end, Inject(serial, ends, request.corrupt))
             case Heal():
                 serial = self._await_answers(session, ticket, list(network.nodes))
                 for node in network.nodes:
-                    self._host.order(node, Inject(serial, [], False))
+                    self._send(node, Inject(serial, [], False))
+
+    def move_ended(self, move: int, why: str) -> None:
+        if tell := self._moves.pop(move, None):
+            tell(why)
 
     def probed(self, node: int, answer: Probed) -> None:
         if answer.serial not in self._probes:
@@ -73,7 +82,7 @@ class Steering:
             self.probed(node, Probed(serial, error=f"node {self._network.name(node)} has gone down"))
 
     def _await_answers(self, session: Session, ticket: int, nodes: list[int]) -> int:
-        owing = set(filter(self._host.watch.is_up, nodes))
+        owing = set(filter(self._run_state.is_up, nodes))
         if not owing:
             raise Refused(f"node {self._network.name(nodes[0])} is down; `hcrt nodes` shows which are not")
         serial = next(self._serials)
@@ -86,19 +95,18 @@ class Steering:
         if not 0 <= ping.size <= _LARGEST_PING:
             raise Refused(f"a ping carries from 0 to {_LARGEST_PING} bytes, not {ping.size}")
         serial = self._await_answers(session, ticket, [source])
-        self._host.order(source, Probe(serial, target, ping.mode, ping.route, ping.size, ping.tree))
+        self._send(source, Probe(serial, target, ping.mode, ping.route, ping.size, ping.tree))
 
     def _migrate(self, session: Session, ticket: int, request: Migrate, give_up: float) -> None:
-        host = self._host
-        job = host.run_state.jobs.get(request.job)
+        job = self._run_state.jobs.get(request.job)
         unsettled = (
             job
             and job.ended is None
-            and (job.state != "running" or job.id not in host.scheduler.mover.mobile)
+            and (job.state != "running" or job.id not in self._scheduler.mover.mobile)
         )
         again = partial(self._migrate, session, ticket, request, give_up)
         if unsettled and time.monotonic() < give_up:
-            host.loop.after(_RETRY, again)
+            self._loop.after(_RETRY, again)
             return
 
         def answer(why: str) -> None:
@@ -109,22 +117,22 @@ class Steering:
                 session.reply(ticket, [self._network.name(node) for node in job.nodes])
 
         try:
-            Migration(host, host.scheduler.migrate(time.time(), request.job, request.to), answer)
+            self._move(self._scheduler.migrate(time.time(), request.job, request.to), answer)
         except Refused as error:
-            if self._is_clearing_up() and time.monotonic() < give_up:
-                host.loop.after(_RETRY, again)
+            if self._scheduler.is_clearing_up and time.monotonic() < give_up:
+                self._loop.after(_RETRY, again)
             else:
                 session.refuse(ticket, str(error))
 
-    def _is_clearing_up(self) -> bool:
-        """Whether some nodes that are shown as free are still held, while an ended job's workers go."""
-        return any(not run.grant.jobs for run in self._host.runs.values())
+    def _move(self, move: Move, tell: Callable[[str], None]) -> None:
+        self._moves[move.id] = tell
+        self._start(move)
 
     def _compact(self, session: Session, ticket: int, running: list[JobEntry]) -> None:
-        scheduler, now = self._host.scheduler, time.time()
+        scheduler, now = self._scheduler, time.time()
         new = [job for job in running if job.state == "running" and now < (job.started or 0) + _SETTLING]
         if any(job.id not in scheduler.mover.mobile for job in new):
-            self._host.loop.after(_RETRY, lambda: self._compact(session, ticket, new))
+            self._loop.after(_RETRY, lambda: self._compact(session, ticket, new))
             return
         moves = {move.id: move for move in scheduler.compact(now)}
         moved: list[int] = []
@@ -138,17 +146,16 @@ class Steering:
         if not moves:
             session.reply(ticket, [])
         for move in list(moves.values()):
-            Migration(self._host, move, partial(on_end, move.id))
+            self._move(move, partial(on_end, move.id))
 
     def _drain(self, session: Session, ticket: int, node: int) -> None:
-        host = self._host
-        host.scheduler.drain(time.time(), node)
+        self._scheduler.drain(time.time(), node)
 
         def answer_when_still() -> None:
-            job = host.run_state.holders.get(node)
-            if job and host.run_state.jobs[job].state == "moving":
-                host.loop.after(_RETRY, answer_when_still)
+            job = self._run_state.holders.get(node)
+            if job and self._run_state.jobs[job].state == "moving":
+                self._loop.after(_RETRY, answer_when_still)
             else:
                 session.reply(ticket, job)
 
-        host.loop.after(_RETRY, answer_when_still)  # By then the scheduler has planned the move, if it can.
+        self._loop.after(_RETRY, answer_when_still)  # By then the scheduler has planned the move, if it can.

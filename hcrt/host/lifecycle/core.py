@@ -1,0 +1,173 @@
+"""What goes into the state machine, what comes out of it, and what all of its parts share."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from math import inf
+
+from msgspec import Struct
+
+from hcrt.schedule.commands import Grant, Halt, Move
+from hcrt.schedule.scheduler import Scheduler
+from hcrt.schedule.state import JobEntry
+from hcrt.wire.blob import Blob
+from hcrt.wire.control import Crowded, ModuleMessage
+
+Pickle = bytes | Blob
+
+
+class Granted(Struct, gc=False):
+    grant: Grant
+    checkpoint: Sequence[Blob] = ()  # Each rank's state, if the first job is to go on from one.
+
+
+class FromNode(Struct, gc=False):
+    node: int
+    message: ModuleMessage
+    blobs: Sequence[Blob] = ()
+
+
+class NodeLost(Struct):
+    node: int
+    reason: str
+    for_good: bool
+
+
+class Blamed(Struct):
+    """The job cannot go on, for a reason that the host has found."""
+
+    job: int
+    reason: str
+
+
+class CheckpointWritten(Struct):
+    grant: int
+    job: int
+    step: int
+    error: str = ""
+
+
+class Shutdown(Struct):
+    """The launch is stopping. With `checkpoint`, a job that can be resumed saves its state first."""
+
+    checkpoint: bool
+
+
+class Tick(Struct):
+    """Time has passed. One is due at `wake_at`, and at least every `TICK_PERIOD`."""
+
+
+TICK_PERIOD = 1.0
+
+Input = FromNode | Granted | Halt | Move | NodeLost | Crowded | Blamed | CheckpointWritten | Shutdown | Tick
+
+
+class Send(Struct, gc=False):
+    nodes: Collection[int]
+    message: ModuleMessage
+    blobs: Sequence[Blob] = ()
+
+
+class StartCrew(Struct):
+    crew: int
+    job: JobEntry
+    granted: tuple[int, ...]
+    gpus: tuple[tuple[str, ...], ...]
+    resumes: bool
+    reusable: bool
+
+
+class SendBatch(Struct, gc=False):
+    crew: int
+    nodes: Sequence[int]
+    jobs: Sequence[JobEntry]
+    resumes: bool
+
+
+class DropArguments(Struct, gc=False):
+    """The crew no longer needs the large arguments of its batch."""
+
+    crew: int
+
+
+class AnnounceStart(Struct):
+    job: int
+
+
+class AppendLog(Struct):
+    job: int
+    lines: bytes
+
+
+class AppendRemark(Struct):
+    job: int
+    text: str
+
+
+class KeepResult(Struct, gc=False):
+    """The job has ended with these results by rank, or with this one exception."""
+
+    job: int
+    values: list[Pickle]
+
+
+class StoreResult(Struct, gc=False):
+    """The result of a job file's function belongs in the run directory."""
+
+    job: int
+    value: Pickle
+
+
+class WriteCheckpoint(Struct):
+    """Answered by `CheckpointWritten`."""
+
+    grant: int
+    job: int
+    step: int
+    states: Sequence[Blob]
+
+
+class DiscardCheckpoints(Struct):
+    job: int
+
+
+class MoveEnded(Struct):
+    move: int
+    why: str  # Why the jobs stayed, or nothing if they moved.
+
+
+Effect = (
+    Send
+    | StartCrew
+    | SendBatch
+    | DropArguments
+    | AnnounceStart
+    | AppendLog
+    | AppendRemark
+    | KeepResult
+    | StoreResult
+    | WriteCheckpoint
+    | DiscardCheckpoints
+    | MoveEnded
+)
+
+
+class Core:
+    """The scheduler, the time of the event that is being handled, and the commands that it has caused."""
+
+    def __init__(self, scheduler: Scheduler, call_size: Callable[[int], int]) -> None:
+        self.scheduler = scheduler
+        self.jobs = scheduler.run_state.jobs
+        self.call_size = call_size  # The bytes of a job's pickled call and inputs.
+        self.now = 0.0  # For the journal.
+        self.steady = 0.0  # For deadlines: this clock is never set.
+        self.wake_at = inf
+        self.commands: list[Effect] = []
+        self.stopping = False
+        self.writing = 0  # Checkpoints that are on their way to the disk.
+        self.serials = itertools.count(1)
+
+    def wake(self, at: float) -> float:
+        """Ask for a `Tick` no later than this steady time, and return it."""
+        if at < self.wake_at:
+            self.wake_at = at
+        return at

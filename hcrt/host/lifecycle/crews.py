@@ -1,0 +1,188 @@
+"""Crews: starting them, keeping them warm between batches, and ending them."""
+
+import itertools
+import logging
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+
+from hcrt.host.lifecycle.core import AppendLog, Core, DropArguments, Send, SendBatch, StartCrew
+from hcrt.schedule.commands import worker_nodes
+from hcrt.schedule.records import Command
+from hcrt.schedule.state import JobEntry
+from hcrt.wire.blob import LARGE, Blob
+from hcrt.wire.control import (
+    BarrierIn,
+    BarrierOut,
+    Failed,
+    Gone,
+    ModuleMessage,
+    Output,
+    Recall,
+    Report,
+    Terminate,
+)
+
+WARM_CREWS_PER_NODE = 8
+
+# Jobs can share a crew if they have the same nodes, and agree in all that a process takes in as it starts.
+Key = tuple[tuple[int, ...], Hashable]
+
+_log = logging.getLogger(__name__)
+
+
+class Crew:
+    def __init__(self, core: Core, id: int, nodes: Sequence[int], key: Key | None) -> None:
+        self.id = id
+        self.nodes = nodes  # By rank.
+        self.key = key  # None if it serves only once.
+        # The run or the move that gets its messages, with the rank that each is from.
+        self.owner: Callable[[Crew, int, ModuleMessage, Sequence[Blob]], None] | None = None
+        self.used = False  # It has finished a job.
+        self.terminated = False
+        self.present = {node: rank for rank, node in enumerate(nodes)}  # The workers that have not gone.
+        self.at_barrier: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
+        self.unanswered: Counter[int] = Counter()  # The `Recall`s of each node that owes an answer.
+        self._core = core
+
+    def send(self, message: ModuleMessage) -> None:
+        self._core.commands.append(Send(tuple(self.present), message))
+
+    def recall(self) -> None:
+        self.unanswered.update(self.present.keys())
+        self.send(Recall(self.id))
+
+    def terminate(self, why: str, number: int = signal.SIGTERM) -> None:
+        if not self.terminated:
+            self.terminated = True
+            _log.log(logging.INFO if self.key else logging.DEBUG, "crew %d is retired: %s", self.id, why)
+            self.send(Terminate(self.id, number))
+
+
+class Crews:
+    def __init__(self, core: Core) -> None:
+        launch = core.scheduler.run_state.launch
+        assert launch
+        self.all: dict[int, Crew] = {}
+        self._core = core
+        self._machine = {site.node: site.machine for site in launch.sites}
+        self._ids = itertools.count(1)
+        self._warm: dict[Key, Crew] = {}
+        self._warm_on: defaultdict[int, dict[Key, Crew]] = defaultdict(dict)  # By node, oldest first.
+        self._warm_grants: Counter[tuple[int, ...]] = Counter()
+
+    def assign(
+        self,
+        jobs: Sequence[JobEntry],
+        nodes: tuple[int, ...],
+        gpus: tuple[tuple[str, ...], ...],
+        resumes: bool,
+    ) -> tuple[Crew, int]:
+        """Give a warm or a new crew a batch of fair size, and return it with its number of jobs."""
+        first, crew, key = jobs[0], None, None
+        options, is_command = first.options, isinstance(first.task, Command)
+        if not (options.fresh or options.stdin or is_command):
+            key = nodes, (options.threads, first.context, options.cwd, options.env, gpus)
+            if crew := self._warm.get(key):
+                self._unshelve(crew)
+        crew = crew or self._start(first, nodes, gpus, resumes, key)
+        if is_command:
+            return crew, 1
+        count = size = 0
+        for job in jobs:
+            if count and (size >= LARGE or resumes or job.checkpoint is not None or not crew.key):
+                break
+            count += 1
+            size += self._core.call_size(job.id)
+        self._core.commands.append(SendBatch(crew.id, crew.nodes, jobs[:count], resumes))
+        return crew, count
+
+    def release(self, crew: Crew, unfit: str = "") -> None:
+        """Take back a crew that its owner is done with. It stays warm, unless there is a reason why not."""
+        crew.owner = None
+        self._core.commands.append(DropArguments(crew.id))
+        if crew.terminated or not crew.present:
+            return
+        if unfit or not crew.key or crew.key in self._warm or self._core.stopping:
+            crew.terminate(unfit or "it is not needed again", 0)
+            return
+        self._warm[crew.key] = crew
+        self._warm_grants[crew.key[0]] += 1
+        self._core.scheduler.warm.add(crew.key[0])
+        for node in crew.nodes:
+            self._warm_on[node][crew.key] = crew
+        for node in crew.nodes:
+            if len(self._warm_on[node]) > WARM_CREWS_PER_NODE:
+                self._retire(next(iter(self._warm_on[node].values())), "its node has too many warm crews")
+
+    def retire_warm(self, why: str) -> None:
+        for crew in list(self._warm.values()):
+            self._retire(crew, why)
+
+    def handle(self, node: int, message: ModuleMessage, blobs: Sequence[Blob]) -> None:
+        crew = self.all.get(message.crew)
+        if crew is None or (rank := crew.present.get(node)) is None:
+            return  # It is from a node that was given up for a while.
+        match message:
+            case Report():
+                if message.recalled and crew.unanswered[node] > 1:
+                    crew.unanswered[node] -= 1
+                elif message.recalled:
+                    del crew.unanswered[node]
+            case Output() if message.job:
+                self._core.commands.append(AppendLog(message.job, message.lines))
+            case BarrierIn():
+                self._reach_barrier(crew, rank, message.values)
+            case Gone():
+                del crew.present[node], crew.unanswered[node]
+                if not crew.present:
+                    del self.all[crew.id]
+        if crew.owner:
+            crew.owner(crew, rank, message, blobs)
+        elif isinstance(message, Failed):
+            self._retire(crew, f"while it was idle, rank {rank} {message.cause}")
+        elif isinstance(message, Gone):
+            self._retire(crew, f"while it was idle, rank {rank} was lost")
+
+    def give_up(self, crew: Crew, node: int) -> None:
+        """Stop waiting for a worker whose node does not answer, or cannot end it."""
+        self.handle(node, Gone(crew.id, True), ())
+        self._core.commands.append(Send([node], Terminate(crew.id, signal.SIGKILL)))  # For when it wakes.
+
+    def _reach_barrier(self, crew: Crew, rank: int, values: dict[str, str]) -> None:
+        crew.at_barrier[rank] = values
+        if len(crew.at_barrier) == len(crew.nodes):
+            values = {key: value for put in crew.at_barrier.values() for key, value in put.items()}
+            crew.send(BarrierOut(crew.id, values))
+            crew.at_barrier.clear()
+
+    def _start(
+        self,
+        job: JobEntry,
+        granted: tuple[int, ...],
+        gpus: tuple[tuple[str, ...], ...],
+        resumes: bool,
+        key: Key | None,
+    ) -> Crew:
+        nodes = worker_nodes(job.options, granted)
+        on_one_machine = len({self._machine[node] for node in nodes}) == 1
+        crew = Crew(self._core, next(self._ids), nodes, key if on_one_machine else None)
+        self.all[crew.id] = crew
+        self._core.commands.append(StartCrew(crew.id, job, granted, gpus, resumes, crew.key is not None))
+        return crew
+
+    def _retire(self, crew: Crew, why: str) -> None:
+        if crew.key and self._warm.get(crew.key) is crew:
+            self._unshelve(crew)
+        crew.terminate(why, 0)
+
+    def _unshelve(self, crew: Crew) -> None:
+        assert crew.key
+        del self._warm[crew.key]
+        for node in crew.nodes:
+            del self._warm_on[node][crew.key]
+        nodes = crew.key[0]
+        self._warm_grants[nodes] -= 1
+        if not self._warm_grants[nodes]:
+            del self._warm_grants[nodes]
+            self._core.scheduler.warm.discard(nodes)
