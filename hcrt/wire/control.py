@@ -68,6 +68,7 @@ class Terminate(ModuleMessage):
     """End the worker: by a signal (0 just closes its channel), and by SIGKILL if that is not enough."""
 
     signal: int
+    grace: float = 0.3  # The seconds from that signal to SIGKILL, for the worker and all its children.
 
 
 class Recall(ModuleMessage):
