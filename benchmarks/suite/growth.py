@@ -76,13 +76,11 @@ def memory():
 
 
 def crews():
-    """A node with its keeper, fork server and warm crews. Shared pages count in part (PSS)."""
+    """A node's share of its launch, with warm crews. Shared pages count in part (PSS)."""
 
     def a_node():
         time.sleep(0.5)  # For the workers of retired crews to end.
-        keepers = [psutil.Process(node["pid"]).parent() for node in cube.nodes()]
-        family = [each for keeper in keepers for each in [keeper, *keeper.children(recursive=True)]]
-        return sum(each.memory_full_info().pss for each in family) / len(keepers) / MIB
+        return launch_mib() / cube.size
 
     with hcrt.Cube(8) as cube:
         no_ops(cube, 1)
@@ -99,14 +97,22 @@ def crews():
             yield f"after jobs of 4 sizes in {kinds} more environments", a_node(), "MiB"
 
 
+def launch_mib():
+    return sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True)) / MIB
+
+
 def _parts(cube):
-    """Return the processes of a launch by their part in it. Its ranks are the children of siblings."""
+    """Return the processes of a launch by their part in it."""
     nodes = [psutil.Process(node["pid"]) for node in cube.nodes()]
-    (host,) = {rank for keeper in nodes[0].parent().parent().children() for rank in keeper.children()} - {
-        *nodes
+    agent = nodes[0].parent()
+    host, template = sorted({*agent.children()} - {*nodes}, key=lambda each: len(each.children()))
+    return {
+        "client": [psutil.Process()],
+        "agent": [agent],
+        "host": [host],
+        "node": nodes,
+        "worker": template.children(),
     }
-    workers = [each for node in nodes for each in node.children(recursive=True) if not each.children()]
-    return {"client": [psutil.Process()], "host": [host], "node": nodes, "worker": workers}
 
 
 MEASUREMENTS = [queue, nodes, memory, crews]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hcrt.cli.common import dir_flag, find_run, short_path
-from hcrt.client.connection import Connection
+from hcrt.client.connection import Connection, last_words
 from hcrt.errors import CubeLost, Refused
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
@@ -52,5 +52,5 @@ def await_release(rundir: RunDirectory, *, supervisor_too: bool = False) -> None
     deadline = time.monotonic() + _RELEASE_SECONDS
     while rundir.is_active() if supervisor_too else rundir.is_live():
         if time.monotonic() > deadline:
-            raise CubeLost(f"the host of {short_path(rundir)} does not end: see {rundir.launch_log}")
+            raise CubeLost(f"the host of {short_path(rundir)} does not end{last_words(rundir)}")
         time.sleep(0.005)

@@ -17,7 +17,7 @@ from hcrt.cli.live import await_host, await_release
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import UNFINISHED
 from hcrt.cli.supervisor import Supervisor
-from hcrt.client.connection import Connection
+from hcrt.client.connection import Connection, last_words
 from hcrt.client.launch import join_launch
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import FORMAT, Created
@@ -67,7 +67,7 @@ def start(walltime: str | None, foreground: bool, directory: Path | None, **give
         os.kill(server, signal.SIGTERM)
         raise
     except EOFError:
-        failure = CubeLost(f"the cube did not start: see {rundir.launch_log}")
+        failure = CubeLost(f"the cube did not start{last_words(rundir)}")
     if failure:
         raise failure
     print(ready)

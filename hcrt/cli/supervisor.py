@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hcrt.cli.live import ask, await_release
 from hcrt.cli.progress import Progress
+from hcrt.client.connection import last_words
 from hcrt.client.launch import Launch
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import Stopped
@@ -58,7 +59,7 @@ class Supervisor:
                     break
                 self._settings, on_ready = replace(self._settings, reopen_failed=False), lambda: None
         times = f" {relaunches + 1} times" if relaunches else ""
-        raise CubeLost(f"the launch died{times}: see {self._rundir.launch_log}")
+        raise CubeLost(f"the launch died{times}{last_words(self._rundir)}")
 
     def _launch_once(self, on_ready: Callable[[], object]) -> bool:
         """Return whether the launch ended in good order."""

@@ -21,6 +21,7 @@ from hcrt.client.endings import Echo, conclude
 from hcrt.client.job import Job
 from hcrt.errors import CubeLost, Refused
 from hcrt.store.rundir import RunDirectory
+from hcrt.wire import inheritance
 from hcrt.wire.blob import LARGE, POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.requests import (
     Cancel,
@@ -54,7 +55,8 @@ class _Question(NamedTuple):
 
 
 class Client:
-    def __init__(self, rundir: RunDirectory) -> None:
+    def __init__(self, rundir: RunDirectory, last_words: Callable[[], str]) -> None:
+        self._last_words = last_words
         self.rundir = rundir
         self._channel = open_channel(rundir)
         self._echo = Echo(rundir)
@@ -77,9 +79,9 @@ class Client:
 
     def submit(self, job: Job[Any], new: NewJob, call: bytes | Blob, needs: Sequence[Job[Any]]) -> bool:
         """Queue a job, unless one that it needs has just succeeded: the host may have dropped that."""
-        around = self._around
-        if not around or around[0] != (os.getcwd(), sys.path, _environment):
-            around = self._around = (os.getcwd(), sys.path[:], dict(_environment)), submitter()
+        around, inherited = self._around, inheritance.fingerprint()
+        if not around or around[0] != (os.getcwd(), sys.path, _environment, inherited):
+            around = self._around = (os.getcwd(), sys.path[:], dict(_environment), inherited), submitter()
         with self._lock:
             if self._lost:
                 raise CubeLost(self._lost)
@@ -198,7 +200,7 @@ class Client:
                 pass
             reason = answer.reason
         except (EOFError, OSError) as error:
-            reason = str(error) or f"{LOST} unexpectedly: see {self.rundir.launch_log}"
+            reason = self._lost or str(error) or f"{LOST} unexpectedly{self._last_words()}"
         finally:
             self._hang_up(reason)
             self._bell.put(False)

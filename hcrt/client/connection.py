@@ -1,6 +1,8 @@
 """A client's connection to the host of a run."""
 
+import contextlib
 import os
+import re
 import socket
 import sys
 from typing import Any
@@ -8,11 +10,16 @@ from typing import Any
 from hcrt.client.options import as_text
 from hcrt.errors import CubeLost, Refused
 from hcrt.store.rundir import RunDirectory
+from hcrt.wire import inheritance
 from hcrt.wire.channel import Channel
 from hcrt.wire.environment import own_environment
 from hcrt.wire.requests import Answer, Farewell, Refusal, Request, Submitter
 
 LOST = "the launch has ended"
+_TAIL = 1 << 16
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# hcrt's routine lines, and the calls with which Hydra follows each cause.
+_NOISE = re.compile(" (INFO|DEBUG) hcrt|callback returned error status|error waiting for (event|completion)")
 
 
 def open_channel(rundir: RunDirectory) -> Channel:
@@ -33,7 +40,22 @@ def open_channel(rundir: RunDirectory) -> Channel:
 def submitter() -> Submitter:
     """Return what a job inherits from this process."""
     path = tuple(as_text(os.path.abspath(entry)) for entry in sys.path)
-    return Submitter(as_text(os.getcwd()), path, own_environment())
+    env = own_environment()
+    raw = [name for name, value in env.items() if _SURROGATE.search(name + value)]
+    raw_env = tuple(os.fsencode(f"{name}={env.pop(name)}") for name in raw)
+    return Submitter(as_text(os.getcwd()), path, env, raw_env, inheritance.umask(), inheritance.soft_limits())
+
+
+def last_words(rundir: RunDirectory, start: int = 0) -> str:
+    """Return the end of the launch's log, to follow a message. The file may be empty, or about to go."""
+    text = ""
+    with contextlib.suppress(OSError), rundir.launch_log.open("rb") as log:
+        log.seek(max(start, log.seek(0, os.SEEK_END) - _TAIL))
+        text = log.read().decode(errors="replace")
+    lines = [line for line in dict.fromkeys(text.splitlines()) if line and not _NOISE.search(line)]
+    if "Launch proxy failed" in text:
+        lines.append("A machine does not answer: leave it out, or check that ssh reaches it unasked.")
+    return "".join([":" if lines else "", *(f"\n  {line}" for line in lines[-12:])])
 
 
 class Connection:

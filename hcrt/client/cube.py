@@ -19,6 +19,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from hcrt.client.client import Client
+from hcrt.client.connection import last_words
 from hcrt.client.executor import Executor
 from hcrt.client.job import Job, Shared
 from hcrt.client.launch import Launch, checked
@@ -36,7 +37,7 @@ class _Hold:
     """All that must be let go of when a cube ends, which may be after the `Cube` itself has been dropped."""
 
     def __init__(self, rundir: RunDirectory, launch: Launch | None, temporary: bool) -> None:
-        self.client = Client(rundir)
+        self.client = Client(rundir, launch.last_words if launch else partial(last_words, rundir))
         self.pid = os.getpid()
         self._launch = launch
         self._temporary = temporary
@@ -49,7 +50,7 @@ class _Hold:
             if launch:
                 with contextlib.suppress(CubeLost):
                     launch.close()
-                if self._temporary:  # The host removes it, unless it has been killed.
+                if self._temporary:  # The agent removes it, unless it has been killed.
                     shutil.rmtree(launch.rundir.path, ignore_errors=True)
             _holds.discard(self)
 
@@ -112,7 +113,7 @@ class Cube(Executor):
         super().__init__(self._client, Options(), self.size, None)
 
     def share(self, value: object) -> Any:
-        """Send an object to every node once. A job that is given the handle gets it, arrays read-only."""
+        """Send an object to every machine once. A job that is given the handle gets it, arrays read-only."""
         self._check_open()
         client = self._client
         handle = Shared(client, client.ask(Share(), [pack(Pickler(out_of_band_from=0).parts(value))]))

@@ -1,63 +1,91 @@
-"""Starts the ranks of a run, or makes use of those that the user's own launcher has started."""
+"""Starts a run's agents: by itself on one machine, through mpiexec, or under the user's own launcher."""
 
 import atexit
 import contextlib
+import logging
 import os
-import re
 import select
 import shutil
-import signal
+import socket
 import subprocess
 import sys
+import weakref
 from functools import cached_property
 from pathlib import Path
+from typing import IO, Any
 
-import msgspec
 from msgspec.structs import replace
 
-from hcrt.client.connection import Connection
+from hcrt.client.connection import Connection, last_words
+from hcrt.client.options import as_text
 from hcrt.errors import CubeLost, Refused
-from hcrt.ranks.keeper import READY, STOP_SIGNALS, STOPPED, WRONG_LAUNCHER, Keeper, Owner
-from hcrt.ranks.launchers import allocation_size, foreign_rank, is_alone, launcher_environment
+from hcrt.ranks.launchers import allocation_size, foreign_rank, is_alone, launcher_environment, needs_launcher
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
 from hcrt.store.rundir import RunDirectory
 from hcrt.topology.network import parse_network
-from hcrt.wire import system
+from hcrt.wire import inheritance
+from hcrt.wire.agent import HOST_LOST, READY, STOPPED, Verdict
+from hcrt.wire.channel import Channel
+from hcrt.wire.environment import WRONG_LAUNCHER
 from hcrt.wire.requests import Settings, Stop
 
-# Every node is three processes, so far more nodes than cores is a typing error that would swamp the machine.
+# Far more nodes than cores is a typing error that would swamp the machine.
 MOST_NODES_PER_CORE = 64
 _STOP_TIMEOUT = 60.0
 _LAUNCHER_TIMEOUT = 10.0  # After the host's end. It would wait for ever for a machine that does not answer.
-_HYDRA_STACK = re.compile("callback returned error status|error waiting for (event|completion)")
+_LAST_WORDS_TIMEOUT = 1.0
+_AGENT = sys.executable, "-P", "-m", "hcrt.agent"
+_OWNER_SOCKET = "owner"
 
 
-class _Pipes:
-    """Between the owner and the host, which opens its ends through /proc."""
+class _FirstAgent:
+    """The owner's connection to the agent of the host's machine, and the process that led to that agent."""
 
-    def __init__(self) -> None:
-        self._their_settings, self.settings = os.pipe()
-        self.verdicts, self._their_verdicts = os.pipe()
-        inode = os.fstat(self.settings).st_ino
-        self.owner = Owner(os.getpid(), self._their_settings, self._their_verdicts, inode)
+    def __init__(self, process: subprocess.Popen[bytes], sock: socket.socket) -> None:
+        self.process = process
+        self.channel = Channel(sock, Verdict)
+        _agents.add(self)
 
-    def offer(self, settings: Settings | None) -> None:
-        os.write(self.settings, msgspec.json.encode(settings) + b"\n")
+    def has_spoken(self, timeout: float | None) -> bool:
+        return self.channel.buffered or _is_readable(self.channel.socket, timeout)
 
-    def verdict(self, pidfd: int) -> str | None:
-        """Wait for the host's next word, or for the end of this process."""
-        line = b""
-        while not line.endswith(b"\n") and self.verdicts in _readable([self.verdicts, pidfd], None):
-            line += os.read(self.verdicts, 1)  # The next stays in the pipe, where `Launch.wait` sees it.
-        return msgspec.json.decode(line, type=str) if line else None
+    def verdict(self) -> str:
+        try:
+            text: str = self.channel.receive()[0].text
+        except EOFError:
+            return HOST_LOST
+        return text
 
-    def close(self) -> None:
-        for fd in (self._their_settings, self.settings, self.verdicts, self._their_verdicts):
-            os.close(fd)
+    def end(self, timeout: float = _LAUNCHER_TIMEOUT) -> None:
+        sys.stdout.flush()  # A user's launcher may now end this process too.
+        self.channel.socket.close()
+        try:
+            self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            self.process.kill()  # A launcher's proxies then end the agents.
+            self.process.wait()
 
 
-_joined: tuple[_Pipes, Keeper] | None = None
+_agents: weakref.WeakSet[_FirstAgent] = weakref.WeakSet()
+_joined: _FirstAgent | None = None
+
+
+def _disown_agents() -> None:
+    """A launch stops when its owner's socket closes, so a forked child must not keep that open."""
+    for agent in _agents:
+        agent.channel.socket.close()
+
+
+os.register_at_fork(after_in_child=_disown_agents)
+
+
+def _start_agent(*inherited: int, **how: Any) -> _FirstAgent:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        argv = [*_AGENT, str(theirs.fileno())]
+        fds = theirs.fileno(), *inherited
+        return _FirstAgent(subprocess.Popen(argv, stdin=subprocess.DEVNULL, pass_fds=fds, **how), ours)
 
 
 def join_launch() -> int | None:
@@ -74,15 +102,10 @@ def join_launch() -> int | None:
         raise Refused(
             "one rank is too few, since rank 0 is the host: launch one more than the nodes, as in -n 9"
         )
-    pipes = _Pipes()
-    keeper = Keeper(pipes.owner)
     if env["PMI_RANK"] != "0":
-        keeper.finish()
-        os._exit(0)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    atexit.register(keeper.finish)
-    atexit.register(pipes.offer, None)  # The ranks go home if this process ends without a `Launch`.
-    _joined = pipes, keeper
+        os.execv(sys.executable, [*_AGENT, ""])
+    _joined = _start_agent(int(env["PMI_FD"]))
+    atexit.register(_joined.end)  # The others go home even if this process ends without a `Launch`.
     return int(env["PMI_SIZE"]) - 1
 
 
@@ -118,35 +141,45 @@ def checked(settings: Settings) -> Settings:
     if size is None and settings.topology == "hypercube":
         size = default_size()
     size = parse_network(settings.topology, size).size
-    system.check_kernel()
     check_queue(settings.queue)
     check_size(Options(), size, settings.topology, settings.allocator)
     most = MOST_NODES_PER_CORE * len(os.sched_getaffinity(0))
     if size > max(most, default_size()) and not (_joined or settings.mpiexec_args):
         raise Refused(f"{size} nodes would swamp this machine: ask for {most} at most, or name more machines")
-    return replace(settings, size=size, path=(os.getcwd(), *map(os.path.abspath, sys.path)))
+    level = os.environ.get("HCRT_LOG", "info").upper()
+    if level not in logging.getLevelNamesMapping():
+        raise Refused(f"HCRT_LOG is {level.lower()}: choose debug, info or warning")
+    return replace(
+        settings,
+        dir=as_text(os.path.abspath(settings.dir)),
+        size=size,
+        path=tuple(as_text(os.path.abspath(folder)) for folder in (os.curdir, *sys.path)),
+        umask=inheritance.umask(),
+        limits=inheritance.soft_limits(),
+        log_level=level,
+    )
 
 
 class Launch:
-    """A run's ranks, from the moment that its host is ready. They stop if this process dies."""
+    """A run's processes, from the moment that its host is ready. They stop if this process dies."""
 
     def __init__(self, settings: Settings) -> None:
         settings = checked(settings)
         self.rundir = RunDirectory(settings.dir)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._log_start = 0
-        self._pipes = _joined[0] if _joined else _Pipes()
-        self._pidfd = system.process_handle(_joined[1].child if _joined else self._start(settings))
+        with self.rundir.launch_log.open("ab") as log:
+            self._log_start = log.tell()
+            self._agent = _joined or self._start(settings, log)
         try:
-            self._pipes.offer(settings)
-            verdict = self._pipes.verdict(self._pidfd)
+            with contextlib.suppress(ConnectionError):
+                self._agent.channel.send(settings)
+            verdict = self._agent.verdict()
         except BaseException:
             self._end(0)
             raise
         if verdict != READY:
+            error = self._failure() if verdict == HOST_LOST else Refused(verdict)
             self._end(_LAUNCHER_TIMEOUT)
-            system.check_mpi_library()
-            raise Refused(verdict) if verdict else CubeLost(f"the launch did not start{self._last_words()}")
+            raise error
 
     @cached_property
     def connection(self) -> Connection:
@@ -154,53 +187,60 @@ class Launch:
 
     def wait(self, timeout: float | None) -> bool:
         """Return whether the host has ended."""
-        return bool(_readable([self._pidfd, self._pipes.verdicts], timeout))
+        return self._agent.has_spoken(timeout)
+
+    def last_words(self) -> str:
+        self.wait(_LAST_WORDS_TIMEOUT)  # The agent logs how the host has ended, and then says that it has.
+        return last_words(self.rundir, self._log_start)
 
     def close(self) -> None:
         """Stop the launch and wait for it. Raises CubeLost if the host has had to give up."""
         with contextlib.suppress(CubeLost), contextlib.closing(self.connection):
             self.connection.ask(Stop("its client has finished"))
-        verdict = self._pipes.verdict(self._pidfd) if self.wait(_STOP_TIMEOUT) else None
+        verdict = self._agent.verdict() if self.wait(_STOP_TIMEOUT) else None
         self._end(_LAUNCHER_TIMEOUT if verdict else 0)
-        if verdict and verdict != STOPPED:
+        if verdict not in (None, STOPPED, HOST_LOST):
             raise CubeLost(verdict)
 
-    def _start(self, settings: Settings) -> int:
+    def _start(self, settings: Settings, log: IO[bytes]) -> _FirstAgent:
+        # In a session of its own, since Ctrl-C is for the client, which decides what it means.
+        how: dict[str, Any] = {
+            "stdout": log,
+            "stderr": log,
+            "env": launcher_environment(),
+            "start_new_session": True,
+        }
+        if not (settings.mpiexec_args or needs_launcher(how["env"])):
+            return _start_agent(**how)
         assert settings.size
-        ranks = [sys.executable, "-P", "-m", "hcrt.ranks", *map(str, self._pipes.owner)]
-        with self.rundir.launch_log.open("ab") as log:
-            self._log_start = log.tell()
-            self._process = subprocess.Popen(
-                [find_mpiexec(), *settings.mpiexec_args, "-n", str(settings.size + 1), *ranks],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=launcher_environment(),
-                start_new_session=True,  # Ctrl-C is for the client, which decides what it means.
-            )
-        return self._process.pid
+        path = self.rundir.path / _OWNER_SOCKET
+        argv = [find_mpiexec(), *settings.mpiexec_args, "-n", str(settings.size + 1), *_AGENT, str(path)]
+        path.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener, self.rundir.socket_address(path.name) as address:
+            listener.bind(address)
+            listener.listen()
+            process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, **how)
+            try:
+                while not _is_readable(listener, 0.05):
+                    if process.poll() is not None:
+                        raise self._failure()
+                return _FirstAgent(process, listener.accept()[0])
+            except BaseException:
+                process.kill()
+                process.wait()
+                raise
+            finally:
+                path.unlink()
 
     def _end(self, timeout: float) -> None:
-        if self._process:
-            if not _readable([self._pidfd], timeout):
-                self._process.kill()  # Its proxies then end the ranks.
-            self._process.wait()
-            self._pipes.close()
-            os.close(self._pidfd)
+        if self._agent is not _joined:
+            self._agent.end(timeout)
 
-    def _last_words(self) -> str:
-        text = ""
-        with contextlib.suppress(OSError):
-            text = self.rundir.launch_log.read_bytes()[self._log_start :].decode(errors="replace")
-        # Hydra follows each cause with the calls that led to it.
-        lines = [line for line in dict.fromkeys(text.splitlines()) if line and not _HYDRA_STACK.search(line)]
-        if "Launch proxy failed" in text:
-            lines.append("A machine does not answer: leave it out, or check that ssh reaches it unasked.")
-        return "".join([":" if lines else "", *(f"\n  {line}" for line in lines[-12:])])
+    def _failure(self) -> CubeLost:
+        return CubeLost(f"the launch did not start{last_words(self.rundir, self._log_start)}")
 
 
-def _readable(fds: list[int], timeout: float | None) -> list[int]:
+def _is_readable(sock: socket.socket, timeout: float | None) -> bool:
     poll = select.poll()  # Unlike select, it takes descriptors of any number.
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return [fd for fd, _ in poll.poll(None if timeout is None else 1000 * timeout)]
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else 1000 * timeout))

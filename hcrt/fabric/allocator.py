@@ -18,7 +18,10 @@ class BlobMaker:
         loop.watch(self._signal, self._hand_over)
 
     def allocate(self, size: int, then: Then) -> None:
-        threading.Thread(target=self._make, args=(size, then), daemon=True).start()
+        try:
+            threading.Thread(target=self._make, args=(size, then), daemon=True).start()
+        except RuntimeError:  # The user is at `ulimit -u`.
+            self._make(size, then)
 
     def _make(self, size: int, then: Then) -> None:
         try:

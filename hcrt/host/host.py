@@ -84,7 +84,6 @@ class Host:
             raise
         finally:
             self._requests.listener.close(farewell)
-            self.watch.kill_silent()
 
     def stop(self, reason: str) -> None:
         self._stopping = self._stopping or reason

@@ -1,4 +1,4 @@
-"""Large payloads that nodes hold for their workers. Each goes to one node, and from there over the fabric."""
+"""Large payloads that agents hold for their workers. Each goes to one machine, and on over the fabric."""
 
 import itertools
 import resource
@@ -17,11 +17,11 @@ class Shares:
         self._send = send
         self._is_up = is_up
         self._ids = itertools.count(1)
-        self._held: dict[int, tuple[Blob, tuple[int, ...]]] = {}
+        self._held: dict[int, tuple[Blob, Sequence[int]]] = {}
 
     def publish(self, blob: Blob) -> int:
-        """Give every node a client's object."""
-        # A node needs up to three descriptors for each share, and dies if it runs out of them.
+        """Give every machine a client's object."""
+        # A process needs up to three descriptors for each share, and dies if it runs out of them.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         if len(self._held) >= most:
             raise Refused(
@@ -30,11 +30,13 @@ class Shares:
         return self.spread(blob, self._roster.network.nodes)
 
     def spread(self, blob: Blob, nodes: Sequence[int]) -> int:
-        share, members = next(self._ids), tuple(nodes)
-        self._held[share] = blob, members
-        root = next((node for node in members if self._is_up(node)), None)
-        for node in members:
-            self._send(node, Hold(share, members if node == root else ()), [blob] * (node == root))
+        """Give a blob to the machines of these nodes, and return its id."""
+        share = next(self._ids)
+        self._held[share] = blob, nodes
+        if members := self._roster.first_on_each_machine(filter(self._is_up, nodes)):
+            # A node beside the host gets the blob without a copy.
+            root = max(members, key=lambda node: self._roster.nearby(self._roster.ranks[node]))
+            self._send(root, Hold(share, tuple(members)), [blob])
         return share
 
     def resend(self, share: int, node: int) -> None:
@@ -42,5 +44,7 @@ class Shares:
             self._send(node, Hold(share, ()), [self._held[share][0]])
 
     def drop(self, share: int) -> None:
-        for node in self._held.pop(share)[1]:
+        nodes = self._held.pop(share)[1]
+        # A node that is down may yet wake, and may be the only one of its machine.
+        for node in self._roster.first_on_each_machine(sorted(nodes, key=self._is_up, reverse=True)):
             self._send(node, Drop(share))

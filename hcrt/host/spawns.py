@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from hcrt.schedule.records import Command, Context, Options
 from hcrt.schedule.state import JobEntry
-from hcrt.wire.control import Spawn
+from hcrt.wire.channel import encode
+from hcrt.wire.control import Plan, Spawn
 from hcrt.wire.environment import THREAD_VARIABLES
 from hcrt.wire.roster import Roster
 
@@ -31,6 +32,8 @@ def spawn_commands(
     names = [roster.member(node).machine for node in nodes]
     argv = job.task.argv if isinstance(job.task, Command) else ()
     env = {
+        **(dict.fromkeys(THREAD_VARIABLES, str(options.threads)) if options.threads > 1 else {}),
+        **dict(options.env),
         "HCRT_JOB": str(job.id),
         "HCRT_SIZE": str(len(nodes)),
         "HCRT_NODES": ",".join(map(roster.network.name, nodes)),
@@ -48,31 +51,15 @@ def spawn_commands(
     machines = [numbers[name] for name in names]
     world = "" if options.launcher else f"hcrt_{os.urandom(8).hex()}"
     cwd, cores = folder_of(job, context), len(granted) // len(nodes)
+    plan = Plan(
+        world, nodes, machines, argv, job.id if argv else 0, cwd, options.stdin, context, env, reusable
+    )
+    unsent = dict.fromkeys(numbers, encode(plan))
     for rank, node in enumerate(nodes):
-        own = [roster.member(node) for node in granted[rank * cores : (rank + 1) * cores]]
-        cpus = {cpu for member in own if member.machine == names[rank] for cpu in member.cpus}
-        settings = dict.fromkeys(THREAD_VARIABLES, str(options.threads)) if options.threads > 1 else {}
-        settings |= options.env
-        if options.gpus:
-            settings["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank])
-        hire = Spawn(
-            crew,
-            rank,
-            machines,
-            world,
-            argv,
-            job.id if argv else 0,
-            cwd,
-            context.path,
-            options.stdin if rank == 0 else None,
-            context.env,
-            settings | env | {"HCRT_RANK": str(rank)},
-            sorted(cpus) if cores > 1 else [],
-            roster.homes.get(roster.ranks[node]),
-            reusable,
-            (roster.network.spec, roster.network.size),
-        )
-        yield node, hire
+        own = [roster.member(node) for node in granted[rank * cores : (rank + 1) * cores] if cores > 1]
+        cpus = sorted({cpu for member in own if member.machine == names[rank] for cpu in member.cpus})
+        own_env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])} if options.gpus else {}
+        yield node, Spawn(crew, rank, cpus, own_env, unsent.pop(names[rank], b""))
 
 
 def attempt_of(job: JobEntry) -> int:

@@ -1,41 +1,37 @@
 """The letters that have come for a node's workers, and that these have not yet taken."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
 from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Delivery, Receipt
+from hcrt.node.uplink import Uplink
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.mail import Mail, Parcels, Taken
 
-if TYPE_CHECKING:
-    from hcrt.node.node import Node
-
 
 class Inbox:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
         # By crew, and then by origin and serial: the job that each is for.
         self._untaken: defaultdict[int, dict[tuple[int, int], int]] = defaultdict(dict)
 
     def arrive(self, header: Parcels, delivery: Delivery) -> None:
-        node, origin, body = self._node, delivery.source, delivery.body
+        origin, body = delivery.source, delivery.body
         for parcel in header.parcels:
-            if parcel.node != node.address:
+            if parcel.node != self._uplink.address:
                 continue
-            module, job = node.modules.get(parcel.crew), parcel.letter.to[0]
-            if not (module and module.page[slots.JOB] == job and module.page[slots.SINCE]):
+            job = parcel.letter.to[0]
+            channel, page = self._uplink.workers.get(parcel.crew, (None, None))
+            if not (channel and page and page[slots.JOB] == job and page[slots.SINCE]):
                 self._answer(Taken(origin, [parcel.serial], bounced=True))
                 continue
             self._untaken[parcel.crew][origin, parcel.serial] = job
             if header.is_blob:
-                module.channel.send(Mail(parcel, origin, 0), [Blob.of(body)])
+                channel.send(Mail(parcel, origin, 0), [Blob.of(body)])
             else:
-                module.channel.send(
-                    Mail(parcel, origin, body if isinstance(body, bytes) else bytes(body.view))
-                )
+                channel.send(Mail(parcel, origin, body if isinstance(body, bytes) else bytes(body.view)))
 
     def taken(self, crew: int, taken: Taken) -> None:
         untaken = self._untaken.get(crew, {})
@@ -57,7 +53,7 @@ class Inbox:
             self._answer(Taken(origin, serials, bounced=True))
 
     def _answer(self, taken: Taken) -> None:
-        fabric = self._node.fabric
+        fabric = self._uplink.fabric
 
         def done(result: Receipt | Unreachable) -> None:
             if isinstance(result, Unreachable) and taken.origin not in fabric.dead:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Coverage, Receipt
+from hcrt.node.uplink import Uplink
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
 from hcrt.wire.mail import (
@@ -27,9 +27,6 @@ from hcrt.wire.mail import (
     Posted,
     Taken,
 )
-
-if TYPE_CHECKING:
-    from hcrt.node.node import Node
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.25
 _MOST_ADDRESSES = 4096
@@ -69,8 +66,8 @@ class _Thread:
 
 
 class Outbox:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
         self._serials = itertools.count(1)
         self._addresses: dict[Party, Address] = {}
         self._held: dict[Party, _Held] = {}
@@ -88,15 +85,15 @@ class Outbox:
                 thread.last, thread.untaken[serial] = letter.number, (letter, sending)
         self._send(sending)
 
-    def obey(self, order: ForNode, blobs: Sequence[Blob]) -> None:
-        match order:
+    def handle(self, command: ForNode, blobs: Sequence[Blob]) -> None:
+        match command:
             case Located():
-                self._located(order)
+                self._located(command)
             case Bequest():
-                for post in order.posts:
+                for post in command.posts:
                     self.post(None, post, blobs)
-            case Answer() if module := self._node.modules.get(order.crew):
-                module.channel.send(order)
+            case Answer() if worker := self._uplink.workers.get(command.crew):
+                worker[0].send(command)
 
     def taken(self, taken: Taken) -> None:
         cleared: defaultdict[LoopChannel | None, dict[int, Letter]] = defaultdict(dict)
@@ -108,7 +105,7 @@ class Outbox:
                 again = _Sending(
                     {serial: parcel.letter}, sending.body, sending.mode, sending.channel, delay=delay
                 )
-                self._node.loop.after(sending.delay, partial(self._send, again))
+                self._uplink.loop.after(sending.delay, partial(self._send, again))
             else:
                 cleared[sending.channel][serial] = parcel.letter
         for channel, letters in cleared.items():
@@ -136,7 +133,7 @@ class Outbox:
             posts.append(Post([letter], len(blobs) if isinstance(body, Blob) else body, sending.mode, True))
             if isinstance(body, Blob):
                 blobs.append(body)
-        self._node.tell(Bequest(to, posts), blobs)
+        self._uplink.tell(Bequest(to, posts), blobs)
 
     def _send(self, sending: _Sending) -> None:
         for letter in sending.letters.values():
@@ -147,7 +144,7 @@ class Outbox:
             Parcel(letter, serial, *self._addresses[letter.to]) for serial, letter in sending.letters.items()
         ]
         self._out.update({parcel.serial: (parcel, sending) for parcel in parcels})
-        header, fabric = encode(Parcels(parcels, isinstance(sending.body, Blob))), self._node.fabric
+        header, fabric = encode(Parcels(parcels, isinstance(sending.body, Blob))), self._uplink.fabric
         done = partial(self._sent, sending, parcels)
         if len(parcels) == 1:
             fabric.send(parcels[0].node, header, sending.body, mode=sending.mode, done=done)
@@ -157,7 +154,7 @@ class Outbox:
     def _hold(self, sending: _Sending, to: Party) -> None:
         if to not in self._held:
             self._held[to] = _Held()
-            self._node.tell(Locate(to))
+            self._uplink.tell(Locate(to))
         self._held[to].sendings.append(sending)
         if self._held[to].polls:
             sending.answer(Posted())
@@ -178,7 +175,7 @@ class Outbox:
                 sending.answer(Posted())
             held.polls += 1
             delay = min(_FIRST_RETRY * held.polls**2, _LONGEST_RETRY)
-            self._node.loop.after(delay, partial(self._node.tell, Locate(answer.to)))
+            self._uplink.loop.after(delay, partial(self._uplink.tell, Locate(answer.to)))
 
     def _sent(
         self, sending: _Sending, parcels: list[Parcel], result: Receipt | Unreachable | Coverage
@@ -192,7 +189,7 @@ class Outbox:
             for parcel in parcels:
                 self._out.pop(parcel.serial, None)
                 self._addresses.pop(parcel.letter.to, None)
-            names = ", ".join(self._node.network.name(parcel.node) for parcel in missed)
+            names = ", ".join(self._uplink.network.name(parcel.node) for parcel in missed)
             error = str(result) if isinstance(result, Unreachable) else f"no path leads to {names}"
             self._give_up(sending, Posted(error, unreachable=True))
         else:  # Its sender has been told that it is on its way, so it is never given up.
@@ -214,4 +211,4 @@ class Outbox:
             channel.send(Cleared(list(letters.values())))
 
     def _bounce(self, serials: list[int]) -> None:
-        self.taken(Taken(self._node.address, serials, bounced=True))
+        self.taken(Taken(self._uplink.address, serials, bounced=True))

@@ -1,60 +1,48 @@
-"""A node's copies of shared objects and large arguments."""
+"""A node relays shares to its agent and to other machines, and fetches them for its jobs."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
+from hcrt.node.uplink import Uplink
+from hcrt.wire.agent import Fetch, Keep
 from hcrt.wire.blob import Blob
-from hcrt.wire.channel import encode
+from hcrt.wire.channel import Channel, encode
 from hcrt.wire.control import Hold, Want
 
-if TYPE_CHECKING:
-    from hcrt.node.node import Node
-
-# After this long the broadcast is presumed lost with its root, and the host is asked.
+# After this long a broadcast is presumed lost with a node on its way, and the host is asked.
 _TIMEOUT = 3.0
 
 
-class HeldShares:
-    def __init__(self, node: "Node") -> None:
-        self._node = node
-        self._blobs: dict[int, Blob | None] = {}  # None: announced, and on its way.
-        self._newest = 0
-        self._waiting: list[tuple[Sequence[int], Callable[[list[Blob]], None]]] = []
+class ShareFetcher:
+    def __init__(self, uplink: Uplink, agent: Channel) -> None:
+        self._uplink = uplink
+        self._agent = agent
+        self._waiting: list[tuple[dict[int, Blob | None], Callable[[list[Blob]], None]]] = []
 
-    def hold(self, order: Hold, blobs: Sequence[Blob]) -> None:
-        self._newest = max(self._newest, order.share)
-        self._blobs.setdefault(order.share, None)
-        if blobs:
-            if len(order.members) > 1:
-                self._node.fabric.broadcast(order.members, encode(Hold(order.share, ())), blobs[0])
-            self.arrived(order.share, blobs[0])
+    def hold(self, command: Hold, blob: Blob) -> None:
+        if others := [node for node in command.members if node != self._uplink.address]:
+            self._uplink.fabric.broadcast(others, encode(Hold(command.share, ())), blob)
+        self._agent.send(Keep(command.share), [blob])
 
-    def arrived(self, share: int, blob: Blob) -> None:
-        # A broadcast can overtake the host's announcement, or come after its `Drop`.
-        if (share in self._blobs or share > self._newest) and self._blobs.get(share) is None:
-            self._blobs[share] = blob
-            self._recheck()
-
-    def drop(self, share: int) -> None:
-        self._blobs.pop(share, None)
-        self._waiting = [waiter for waiter in self._waiting if share not in waiter[0]]
-
-    def when_held(self, shares: Sequence[int], callback: Callable[[list[Blob]], None]) -> None:
-        self._waiting.append((shares, callback))
-        self._recheck()
-        if self._waiting:
-            self._node.loop.after(_TIMEOUT, lambda: self._ask_host(shares))
-
-    def _recheck(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for shares, callback in waiting:
-            held = [blob for share in shares if (blob := self._blobs.get(share)) is not None]
-            if len(held) == len(shares):
-                callback(held)
-            else:
-                self._waiting.append((shares, callback))
-
-    def _ask_host(self, shares: Sequence[int]) -> None:
+    def fetch(self, shares: Sequence[int], callback: Callable[[list[Blob]], None]) -> None:
+        wanted: dict[int, Blob | None] = dict.fromkeys(shares)
+        self._waiting.append((wanted, callback))
         for share in shares:
-            if share in self._blobs and self._blobs[share] is None:
-                self._node.tell(Want(share))
+            self._agent.send(Fetch(share))
+        self._uplink.loop.after(_TIMEOUT, lambda: self._ask_host(wanted))
+
+    def fetched(self, share: int, blobs: Sequence[Blob]) -> None:
+        """Without a blob, the share has been dropped, and so has the batch that wanted it."""
+        for waiter in [waiter for waiter in self._waiting if share in waiter[0]]:
+            wanted, callback = waiter
+            wanted[share] = blobs[0] if blobs else None
+            held = [blob for blob in wanted.values() if blob is not None]
+            if len(held) == len(wanted):
+                callback(held)
+            if len(held) == len(wanted) or not blobs:
+                wanted.clear()
+                self._waiting.remove(waiter)
+
+    def _ask_host(self, wanted: dict[int, Blob | None]) -> None:
+        for share, blob in wanted.items():
+            if blob is None:
+                self._uplink.tell(Want(share))

@@ -1,1 +1,1 @@
-"""How the processes that a launcher starts become the host and the nodes."""
+"""What launchers start, and how the processes that an agent forks become the host and the nodes."""

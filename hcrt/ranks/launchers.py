@@ -2,26 +2,18 @@
 
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from hcrt.wire.environment import own_environment
 
-
-class LocalPlace(NamedTuple):
-    """Among the ranks of a launch that share a machine."""
-
-    rank: int
-    size: int
+# Where Hydra looks for a list of machines.
+_MACHINE_LISTS = ("HYDRA_HOST_FILE", "PBS_NODEFILE", "PE_HOSTFILE", "LSB_MCPU_HOSTS", "LSB_HOSTS")
 
 
-def local_place() -> LocalPlace:
-    env = os.environ
-    if "MPI_LOCALNRANKS" in env:
-        return LocalPlace(int(env["MPI_LOCALRANKID"]), int(env["MPI_LOCALNRANKS"]))
-    if "SLURM_STEP_TASKS_PER_NODE" in env:
-        counts = _expand(env["SLURM_STEP_TASKS_PER_NODE"])
-        return LocalPlace(int(env["SLURM_LOCALID"]), counts[int(env["SLURM_NODEID"])])
-    return LocalPlace(0, 1)
+def needs_launcher(env: Mapping[str, str]) -> bool:
+    """Whether a launch may span machines, or the user has named a launcher. Otherwise it needs none."""
+    in_allocation = "SLURM_TASKS_PER_NODE" in env or any(name in env for name in _MACHINE_LISTS)
+    return "HCRT_MPIEXEC" in env or (in_allocation and "HCRT_JOB" not in os.environ)
 
 
 def is_alone() -> bool:

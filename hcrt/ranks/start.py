@@ -1,185 +1,105 @@
-"""A rank's way from MPI_Init to its loop."""
+"""A rank's way from its fork, through MPI_Init, to the loop of the host or of a node."""
 
 import contextlib
 import gc
+import importlib
+import logging
 import os
-import resource
-import shutil
 import signal
 import socket
-import sys
-import traceback
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-import msgspec
+import mpi4py
 
 from hcrt.errors import Refused
 from hcrt.fabric.environment import mpi_environment
-from hcrt.node.forks import ForkServer
-from hcrt.ranks.keeper import ENDED_WELL, JOINED, READY, STOP_SIGNALS, STOPPED, WRONG_LAUNCHER, Owner
-from hcrt.ranks.launchers import local_place
-from hcrt.ranks.tidy import hardware_file_kept, launch_memory_removed
-from hcrt.topology.network import parse_network
 from hcrt.wire import system
-from hcrt.wire.environment import with_network
-from hcrt.wire.loop import Callback, Loop
-from hcrt.wire.requests import Settings
-from hcrt.wire.roster import HOST, Member, Roster
+from hcrt.wire.agent import READY, STOPPED, RankDown, Verdict
+from hcrt.wire.channel import Channel, LoopChannel
+from hcrt.wire.environment import network_settings
+from hcrt.wire.loop import Loop
+from hcrt.wire.requests import Settings, Stop
+from hcrt.wire.roster import HOST, Roster
 
-if TYPE_CHECKING:
-    from hcrt.fabric.links import Links
-
-_NO_CLIENT = (
-    "hcrt: rank 0 is on {}, and finds no client there: name the client's machine first, "
-    "or start hcrt on the first machine of the allocation, as sbatch does"
-)
+log = logging.getLogger(__name__)
 
 
-def live(owner: Owner, keeper: int) -> NoReturn:
-    """Be the host or a node until the launch ends."""
+def load_mpi(local_ranks: int, size: int) -> None:
+    """Load MPI and all that the ranks run, without initialising anything, so that they can be forked."""
+    system.check_mpi_library()
+    env = os.environ
+    for name in [name for name in env if name.startswith(("PMI_", "PMIX_", "MPI_LOCAL"))]:  # The launcher's.
+        del env[name]
+    env.update(network_settings(env, local_ranks == size, system.has_loopback_network()), PMI_SIZE=str(size))
+    for name, value in mpi_environment(local_ranks).items():
+        env.setdefault(name, value)
+    mpi4py.rc(initialize=False, finalize=False)
+    for module in ("hcrt.host.host", "hcrt.node.node"):
+        importlib.import_module(module)
+
+
+def live(roster: Roster, rank: int, settings: Settings, world: str, agent: socket.socket) -> NoReturn:
+    """Be the host or a node until the launch ends. No rank finalises MPI, which would wait for the dead."""
     try:
-        _Rank(owner, keeper).live()
-        os.write(keeper, ENDED_WELL)
+        _take_part(roster, rank, settings, world, agent)
     except SystemExit as error:
-        print(error, file=sys.stderr)
+        log.warning("%s", error)
     except BaseException:
-        traceback.print_exc()
-    sys.stderr.flush()
+        log.exception("rank %d has failed", rank)
+        os._exit(1)
     os._exit(0)
 
 
-class _Rank:
-    def __init__(self, owner: Owner, keeper: int) -> None:
-        self._owner = owner
-        self._keeper = keeper
-        self._loop = Loop()
-        is_host = os.environ.get("PMI_RANK", "0") == "0"
-        self._forks = None if is_host else ForkServer()
-        if self._forks and local_place().rank < len(os.sched_getaffinity(0)):
-            self._forks.preload((), ())  # Where cores are short, the others wait for their first job.
-        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-
-    def live(self) -> None:
-        try:
-            self._take_part()
-        except Refused as error:
-            if self._forks is None:
-                self._tell_owner(str(error))
-        finally:
-            if self._forks:
-                self._forks.close()
-
-    def _take_part(self) -> None:
-        with launch_memory_removed(), hardware_file_kept() as hardware:
-            comm = _initialise_mpi()
-        os.write(self._keeper, JOINED)
-        # Each step below is collective, so that a refusal anywhere ends every rank together.
-        settings, token = comm.bcast(
-            (self._read_settings(), os.urandom(8).hex()) if comm.rank == HOST else None
-        )
-        if settings is None:  # The owner gave up before it needed the launch.
-            return
-        error = ""
-        if self._forks and settings.preload:
-            try:
-                self._forks.preload(settings.preload, settings.path)
-            except Refused as refusal:
-                error = str(refusal)
-        members, errors = zip(*comm.allgather((self._describe(comm.rank), error)), strict=True)
-        if any(errors):
-            raise Refused(max(errors))
-        roster = Roster(parse_network(settings.topology, comm.size - 1), members, comm.rank)
-        from hcrt.fabric.links import Links
-
-        links = Links(self._loop, comm, [member.machine for member in members], token)
-        if self._forks:
-            from hcrt.node.lease import Lease
-            from hcrt.node.node import Node
-
-            node = Node(self._loop, links, roster, self._forks, hardware)
-            if not roster.nearby(HOST):
-                Lease(node, links)
-            gc.freeze()
-            node.run()
-        else:
-            self._be_host(links, roster, settings)
-            self._tell_owner(STOPPED)
-
-    def _be_host(self, links: "Links", roster: Roster, settings: Settings) -> None:
-        from hcrt.host.host import Host, cannot_go_on, dismiss_nodes
-        from hcrt.host.recorder import Recorder
-        from hcrt.store.rundir import RunDirectory
-
-        loop, rundir = self._loop, RunDirectory(settings.dir)
-        try:
-            with contextlib.closing(Recorder(loop, rundir, not settings.temporary)) as recorder:
-                host = Host(loop, links, roster, settings, recorder)
-                loop.watch(
-                    self._signals, lambda: host.stop(signal.Signals(os.read(self._signals, 1)[0]).name)
-                )
-                self._watch_owner(lambda: host.stop("its client has gone"))
-                gc.freeze()
-                gc.set_threshold(20_000)  # Nearly all that the host allocates is freed by counting.
-                self._tell_owner(READY)
-                host.run()
-        except OSError as error:
-            raise Refused(cannot_go_on(error)) from None
-        finally:
-            dismiss_nodes(loop, links, roster)
-            if settings.temporary:
-                shutil.rmtree(rundir.path, ignore_errors=True)
-
-    def _watch_owner(self, on_death: Callback) -> None:
-        def died() -> None:
-            self._loop.unwatch(pidfd)
-            on_death()
-
-        try:
-            pidfd = system.process_handle(self._owner.pid)
-        except ProcessLookupError:
-            on_death()
-        else:
-            self._loop.watch(pidfd, died)
-
-    def _read_settings(self) -> Settings | None:
-        try:
-            with open(self._owner.path(self._owner.settings), "rb") as pipe:
-                return msgspec.json.decode(pipe.readline(), type=Settings | None)
-        except (OSError, msgspec.DecodeError):
-            print(_NO_CLIENT.format(socket.gethostname()), file=sys.stderr)
-            return None
-
-    def _tell_owner(self, verdict: str) -> None:
-        with (
-            contextlib.suppress(OSError),
-            open(self._owner.path(self._owner.verdicts), "wb") as pipe,
-        ):
-            pipe.write(msgspec.json.encode(verdict) + b"\n")
-
-    def _describe(self, rank: int) -> Member:
-        machine = socket.gethostname()
-        if os.environ.get("MPIR_CVAR_NOLOCAL", "0") != "0":  # MPICH then takes each rank for a machine.
-            machine += f"-{rank}"
-        server = self._forks.pid if self._forks else 0
-        return Member(machine, os.getpid(), server, sorted(os.sched_getaffinity(0)), system.gpus())
-
-
-def _initialise_mpi() -> Any:
-    system.check_mpi_library()
-    if "PMI_RANK" not in os.environ:
-        raise Refused(WRONG_LAUNCHER)
-    env, neighbours = os.environ, local_place().size
-    env.update(with_network(env, neighbours == int(env["PMI_SIZE"]), system.has_loopback_network()))
-    for name, value in mpi_environment(neighbours).items():
-        env.setdefault(name, value)
+def _take_part(roster: Roster, rank: int, settings: Settings, world: str, agent: socket.socket) -> None:
     from mpi4py import MPI
 
-    if MPI.COMM_WORLD.size != int(env["PMI_SIZE"]):
-        raise Refused(WRONG_LAUNCHER)
-    MPI.COMM_WORLD.Barrier()  # Every rank has mapped the launch's memory from here on.
-    return MPI.COMM_WORLD
+    from hcrt.fabric.links import Links
+    from hcrt.node.node import Node
+
+    loop, roster.rank = Loop(), rank
+    MPI.Init_thread(MPI.THREAD_FUNNELED)
+    for member, pid in zip(roster.members, MPI.COMM_WORLD.gather(os.getpid()) or (), strict=False):
+        member.pid = pid
+    links = Links(loop, MPI.COMM_WORLD, [member.machine for member in roster.members], world)
+    if rank == HOST:
+        verdict = _be_host(loop, links, roster, settings, agent)
+        agent.setblocking(True)
+        Channel(agent, None).send(Verdict(verdict))
+        return
+    if not roster.nearby(HOST):
+        Channel(agent, None).send(Verdict(READY))
+    system.die_with_parent(False)  # From here on it sees the agent go, and cleans up after it.
+    Node(loop, links, roster, agent).run()
+
+
+def _be_host(loop: Loop, links: Any, roster: Roster, settings: Settings, agent: socket.socket) -> str:
+    from hcrt.host.host import Host, cannot_go_on, dismiss_nodes
+    from hcrt.host.recorder import Recorder
+    from hcrt.store.rundir import RunDirectory
+
+    def handle(message: Stop | RankDown, _: object) -> None:
+        if isinstance(message, Stop):
+            host.stop(message.reason)
+        else:
+            host.watch.rank_down(message.rank, message.dead)
+
+    try:
+        with contextlib.closing(
+            Recorder(loop, RunDirectory(settings.dir), not settings.temporary)
+        ) as recorder:
+            host = Host(loop, links, roster, settings, recorder)
+            loop.on_signals(
+                [signal.SIGTERM, signal.SIGINT], lambda number: host.stop(signal.Signals(number).name)
+            )
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            LoopChannel(loop, agent, Stop | RankDown, handle, lambda: None).send(Verdict(READY))
+            gc.freeze()
+            gc.set_threshold(20_000)  # Nearly all that the host allocates is freed by counting.
+            host.run()
+    except OSError as error:
+        return cannot_go_on(error)
+    except Refused as error:
+        return str(error)
+    finally:
+        dismiss_nodes(loop, links, roster)
+    return STOPPED

@@ -109,11 +109,11 @@ class RunDirectory:
             yield
 
     @contextmanager
-    def socket_address(self) -> Iterator[str]:
-        """A path to the host's socket that fits the 107 bytes that Linux allows an address."""
+    def socket_address(self, name: str = "socket") -> Iterator[str]:
+        """A path to a socket in this folder that fits the 107 bytes that Linux allows an address."""
         fd = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
         try:
-            yield f"/proc/self/fd/{fd}/socket"
+            yield f"/proc/self/fd/{fd}/{name}"
         finally:
             os.close(fd)
 

@@ -80,11 +80,17 @@ class Blob:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         return memoryview(mmap.mmap(self.fd, max(self.size, 1), flags, mmap.PROT_READ))[: self.size]
 
+    def release(self) -> int:
+        """Return the descriptor, which is from now on the caller's to close."""
+        fd, self.fd = self.fd, -1
+        return fd
+
     def __len__(self) -> int:
         return self.size
 
     def __del__(self, close: object = os.close) -> None:
-        close(self.fd)  # type: ignore[operator]  # Bound early: `os` may be gone at interpreter exit.
+        if self.fd >= 0:
+            close(self.fd)  # type: ignore[operator]  # Bound early: `os` may be gone at interpreter exit.
 
 
 class _File:

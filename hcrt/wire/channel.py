@@ -2,7 +2,7 @@
 
 import socket
 import struct
-import sys
+from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +12,11 @@ import msgspec
 from hcrt.wire.blob import Blob
 from hcrt.wire.loop import Callback, Loop
 
-# A frame is this header, then each blob's size with its descriptor attached, then the message.
+# A frame is this header, then each blob's size, then the message. Descriptors ride on its first bytes.
 _HEADER = struct.Struct("<II")
 _SIZE = struct.Struct("<Q")
-_ONE_DESCRIPTOR = socket.CMSG_LEN(4)
+_MOST_DESCRIPTORS = 64  # With one write.
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_LEN(4 * _MOST_DESCRIPTORS)
 _CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 encode = msgspec.msgpack.Encoder().encode
@@ -36,10 +37,11 @@ class Channel:
         if not blobs:
             self._write(header + data)
             return
-        self._write(header)
-        for blob in blobs:
-            self._write(_SIZE.pack(blob.size), blob)
-        self._write(data)
+        frame = b"".join([header, *(_SIZE.pack(blob.size) for blob in blobs), data])
+        while len(blobs) > _MOST_DESCRIPTORS:
+            self._write(frame[:1], blobs[:_MOST_DESCRIPTORS])
+            frame, blobs = frame[1:], blobs[_MOST_DESCRIPTORS:]
+        self._write(frame, blobs)
 
     def receive(self) -> tuple[Any, list[Blob]]:
         """Wait for a message. Raises EOFError once the other end has gone."""
@@ -52,15 +54,22 @@ class Channel:
         """Whether a message has been read from the socket, or begun to be, and not yet received."""
         return bool(self._buffer)
 
-    def _write(self, data: bytes, blob: Blob | None = None) -> None:
-        if blob is None:
+    def close(self) -> None:
+        self.socket.close()
+
+    def _write(self, data: bytes, blobs: Sequence[Blob] = ()) -> None:
+        if sent := self._send_with(data, blobs) if blobs else 0:
+            data = data[sent:]
+        if data:
             self.socket.sendall(data, socket.MSG_NOSIGNAL)
-        else:
-            socket.send_fds(self.socket, [data], [blob.fd])
+
+    def _send_with(self, data: bytes | memoryview, blobs: Sequence[Blob]) -> int:
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [blob.fd for blob in blobs])
+        return self.socket.sendmsg([data], [rights], socket.MSG_NOSIGNAL)
 
     def _read(self) -> None:
         try:
-            data, attached, flags, _ = self.socket.recvmsg(100_000, _ONE_DESCRIPTOR, _CLOSE_ON_EXEC)
+            data, attached, flags, _ = self.socket.recvmsg(100_000, _ROOM_FOR_DESCRIPTORS, _CLOSE_ON_EXEC)
         except ConnectionResetError:
             raise EOFError from None
         if flags & _TRUNCATED:
@@ -68,8 +77,8 @@ class Channel:
         if not data:
             raise EOFError
         self._buffer += data
-        for _, _, descriptor in attached:
-            self._descriptors.append(int.from_bytes(descriptor, sys.byteorder))
+        for _, _, descriptors in attached:
+            self._descriptors.extend(array("i", descriptors))
 
     def _next(self) -> tuple[Any, list[Blob]] | None:
         buffer = self._buffer
@@ -100,10 +109,11 @@ class LoopChannel(Channel):
         super().__init__(sock, kinds)
         sock.setblocking(False)
         self.closed = False
+        self.error = ""  # Why it was closed, unless the peer simply hung up.
         self._loop = loop
         self._on_message = on_message
         self._on_close = on_close
-        self._unsent: deque[tuple[bytes | memoryview, Blob | None]] = deque()
+        self._unsent: deque[tuple[bytes | memoryview, Sequence[Blob]]] = deque()
         loop.watch(sock.fileno(), self.serve)
 
     def serve(self) -> bool:
@@ -118,7 +128,8 @@ class LoopChannel(Channel):
                 self._on_message(*received)
         except BlockingIOError:
             return False
-        except (EOFError, msgspec.DecodeError):
+        except (EOFError, msgspec.DecodeError) as error:
+            self.error = str(error)
             self.close()
             self._on_close()
         return not self.closed
@@ -132,10 +143,10 @@ class LoopChannel(Channel):
             while self._descriptors:
                 Blob(self._descriptors.pop(), 0)  # Closes it.
 
-    def _write(self, data: bytes, blob: Blob | None = None) -> None:
+    def _write(self, data: bytes, blobs: Sequence[Blob] = ()) -> None:
         if self.closed:
             return
-        self._unsent.append((data, blob))
+        self._unsent.append((data, blobs))
         if len(self._unsent) == 1:
             self._flush()
             if self._unsent:
@@ -145,13 +156,10 @@ class LoopChannel(Channel):
         unsent = self._unsent
         try:
             while unsent:
-                data, blob = unsent[0]
-                if blob is None:
-                    sent = self.socket.send(data)
-                else:
-                    sent = socket.send_fds(self.socket, [data], [blob.fd])
+                data, blobs = unsent[0]
+                sent = self._send_with(data, blobs) if blobs else self.socket.send(data)
                 if sent < len(data):
-                    unsent[0] = memoryview(data)[sent:], None
+                    unsent[0] = memoryview(data)[sent:], ()
                     return
                 unsent.popleft()
         except BlockingIOError:

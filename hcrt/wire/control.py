@@ -1,4 +1,4 @@
-"""What the host tells nodes and their workers (orders), and what it hears back (event).
+"""The commands that the host sends to nodes and their workers, and the events that they report.
 
 Most concern one module, which the crew's id names: a node holds at most one module of a crew.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from hcrt.schedule.records import Function
+from hcrt.schedule.records import Context, Function
 from hcrt.wire.channel import encode
 from hcrt.wire.mail import MailCommand, MailEvent
 from hcrt.wire.requests import Message, Payload
@@ -24,27 +24,28 @@ class ModuleMessage(Message):
     crew: int
 
 
+class Plan(Struct, array_like=True):
+    """What all the workers of a crew have in common."""
+
+    world: str  # A name for the crew's MPI world. Empty if the command brings its own launcher.
+    nodes: tuple[int, ...]  # By rank, as below.
+    machines: list[int]  # Numbered from 0.
+    argv: tuple[str, ...]  # Empty for a crew that runs batches of functions.
+    job: int  # The command's.
+    cwd: str
+    stdin: str | None
+    context: Context
+    env: dict[str, str]  # On top of the context's.
+    reusable: bool
+
+
 class Spawn(ModuleMessage):
-    """Start a worker: for a command if there is `argv`, and otherwise for batches of functions."""
+    """Have the agent start a worker."""
 
     rank: int
-    machines: list[int]  # Each rank's machine, numbered from 0.
-    world: str  # A name for the crew's MPI world. Empty if the command brings its own launcher.
-    argv: tuple[str, ...]
-    job: int
-    cwd: str
-    path: tuple[str, ...]
-    stdin: str | None
-    base_env: dict[str, str] | None  # None: the node's own.
-    env: dict[str, str]
-    cpus: list[int]
-    home: int | None  # Where nodes outnumber CPUs, the one on which to run short jobs.
-    reusable: bool
-    network: tuple[str, int]  # Its specification and size.
-
-    @property
-    def size(self) -> int:
-        return len(self.machines)
+    cpus: list[int]  # Empty for the node's own.
+    env: dict[str, str]  # On top of the plan's.
+    plan: bytes  # It grows with the crew, so only the first rank on each machine brings it.
 
 
 class Assignment(Struct, array_like=True, gc=False):
@@ -111,7 +112,7 @@ class Restore(ModuleMessage):
 
 
 class Hold(Message):
-    """Keep a share until `Drop`. A node that gets the blob with this broadcasts it to the members."""
+    """Have the agent keep this blob until `Drop`, and broadcast it to the members, one on each machine."""
 
     share: int
     members: tuple[int, ...]

@@ -27,16 +27,16 @@ _OF_LAUNCHERS = re.compile(
     r"|SLURM_(STEP_|STEPID|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM_|PTY_)"
     r"|HCRT_(JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)$"
 )
-_SURROGATE = re.compile("[\ud800-\udfff]")
+WRONG_LAUNCHER = (
+    "the launcher has started separate processes rather than one MPI launch, so it is not MPICH's: "
+    f"use {os.path.join(os.path.dirname(sys.executable), 'mpiexec')} or `srun --mpi=pmi2`, "
+    "or leave the launcher out and HCRT_MPIEXEC unset"
+)
 
 
 def own_environment() -> dict[str, str]:
     """Return what this process hands on to jobs: its variables, less those that tie it to a launch."""
-    env = {
-        name: value
-        for name, value in os.environ.items()
-        if not _OF_LAUNCHERS.match(name) and not _SURROGATE.search(name + value)
-    }
+    env = {name: value for name, value in os.environ.items() if not _OF_LAUNCHERS.match(name)}
     # `python` and `mpicc` should mean hcrt's own, unless the user has activated another environment.
     scripts, path = os.path.dirname(sys.executable), env.get("PATH", os.defpath)
     if scripts not in path.split(":"):
@@ -56,12 +56,15 @@ def with_job_defaults(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def with_network(env: Mapping[str, str], one_machine: bool, has_loopback_network: bool) -> dict[str, str]:
-    """Add the network that suits an MPI world, unless the user has chosen one."""
+def network_settings(env: Mapping[str, str], one_machine: bool, has_loopback_network: bool) -> dict[str, str]:
+    """Return the variables for the network that suits an MPI world, unless the user has chosen one.
+
+    Other libraries read them too, so a job has them only while hcrt's own worker initialises MPI.
+    """
     if any(name in env for name in (*LOOPBACK_NETWORK, "UCX_TLS", "MPIR_CVAR_NOLOCAL")):
-        return dict(env)
+        return {}
     if not one_machine:
         # UCX would give up an idle connection some 10 s into an outage, and MPICH then segfaults.
         # Its `posix` transport, for which MPICH has its own, leaves a file if it is killed as it starts.
-        return {"UCX_TCP_KEEPIDLE": "inf", "UCX_TLS": "^posix", **env}
-    return {**(LOOPBACK_NETWORK if has_loopback_network else {"UCX_TLS": "self,sm"}), **env}
+        return {"UCX_TLS": "^posix"} | ({} if "UCX_TCP_KEEPIDLE" in env else {"UCX_TCP_KEEPIDLE": "inf"})
+    return dict(LOOPBACK_NETWORK) if has_loopback_network else {"UCX_TLS": "self,sm"}

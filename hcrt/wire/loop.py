@@ -1,10 +1,12 @@
-"""The single-threaded event loop of the host and of each node."""
+"""The single-threaded event loop of an agent, of the host and of each node."""
 
 import heapq
 import itertools
+import os
 import select
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 Callback = Callable[[], object]
 
@@ -43,6 +45,25 @@ class Loop:
     def unwatch(self, fd: int) -> None:
         if self._watchers.pop(fd, None):
             self._epoll.unregister(fd)
+
+    def on_signals(self, numbers: Iterable[int], callback: Callable[[int], object]) -> None:
+        """Call back from the loop for these signals. Several of a kind may come as one."""
+
+        def read() -> None:
+            for number in set(os.read(signals, 4096)):
+                callback(number)
+
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        self.watch(signals, read)
+
+    def disown(self) -> None:
+        """In a forked child: close all that the parent's loop watches, and leave that loop as it is."""
+        for fd in (*self._watchers, signal.set_wakeup_fd(-1)):
+            os.close(fd)
+        self._epoll.close()
 
     def after(self, seconds: float, callback: Callback) -> Timer:
         if len(self._timers) > self._sweep_at:  # Cancelled time limits would pile up for hours.

@@ -17,5 +17,12 @@ ENDING = 10  # Set by the node before it signals the worker to end, so that othe
 SIZE = 88
 
 
+def private_page(job: int) -> memoryview:
+    """Return a stand-in for the page of a program that knows nothing of hcrt."""
+    page = memoryview(bytearray(SIZE)).cast("q")
+    page[JOB] = job
+    return page
+
+
 def map_page(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, SIZE)).cast("q")

@@ -11,7 +11,11 @@ from msgspec import Struct
 from hcrt.schedule.records import Context, EndState, Options, Task
 
 
-class Settings(Struct, frozen=True):
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Settings(Message):
     """What a launch is started with."""
 
     dir: str
@@ -23,11 +27,10 @@ class Settings(Struct, frozen=True):
     mpiexec_args: tuple[str, ...] = ()
     path: tuple[str, ...] = ()  # Where to find the `preload` modules.
     reopen_failed: bool = False
-    temporary: bool = False  # The host deletes the run directory as it ends.
-
-
-class Message(Struct, tag=True, array_like=True, gc=False):
-    pass
+    temporary: bool = False  # The run directory is deleted when the launch ends.
+    umask: int = 0o022  # The owner's, like the limits: for jobs whose context names none.
+    limits: dict[str, int] = {}
+    log_level: str = "INFO"
 
 
 # A pickle itself if it is small, or else the place of its blob among those sent with the message.

@@ -1,6 +1,6 @@
 """Who is who in a launch. Every rank works out the same answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -10,11 +10,10 @@ HOST = 0
 
 
 class Member(Struct):
-    """What a rank tells the others of itself."""
+    """Where a rank runs."""
 
     machine: str
-    pid: int
-    fork_server: int
+    pid: int  # Only the host knows it.
     cpus: list[int]
     gpus: tuple[str, ...]
 
@@ -43,6 +42,12 @@ class Roster:
 
     def member(self, node: int) -> Member:
         return self.members[self.ranks[node]]
+
+    def first_on_each_machine(self, nodes: Iterable[int]) -> list[int]:
+        firsts: dict[str, int] = {}
+        for node in nodes:
+            firsts.setdefault(self.member(node).machine, node)
+        return list(firsts.values())
 
     def nearby(self, rank: int) -> bool:
         """Whether a rank is on this one's machine."""

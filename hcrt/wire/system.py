@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import signal
+from collections.abc import Iterable
 from typing import Any
 
 from hcrt.errors import Refused
@@ -13,36 +14,23 @@ from hcrt.errors import Refused
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel(R) MPI")
 _SONAME = "libmpi.so.12"  # The family's common name, which Debian 12 does not give its MPICH.
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # On every architecture.
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-# Python has these three only if it was built on a recent Linux, which conda's is not.
+# Python has this only if it was built on a recent Linux, which conda's is not.
 def memory_file(name: str) -> int:
-    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
-
-
-def process_handle(pid: int) -> int:
-    """Return a descriptor that is readable once the process has ended."""
-    return _checked(_libc.syscall(_PIDFD_OPEN, pid, 0))
-
-
-def kill_by_handle(handle: int) -> None:
-    _checked(_libc.syscall(_PIDFD_SEND_SIGNAL, handle, signal.SIGKILL, None, 0))
-
-
-def _checked(result: int) -> int:
-    if result < 0:
+    if (fd := _libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    return int(fd)
 
 
-def check_kernel() -> None:
-    try:
-        os.close(process_handle(os.getpid()))
-    except OSError as error:
-        raise Refused(f"pidfd_open failed ({error.strerror}): hcrt needs Linux 5.3 or later") from None
+def describe_exit(code: int) -> str:
+    """Say how a process ended, given its exit code or minus the number of a signal."""
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name} ({signal.strsignal(-code)})"
 
 
 def die_with_parent(wanted: bool = True) -> None:
@@ -59,11 +47,6 @@ def go_to_cpu(cpu: int) -> None:
     if _libc.sched_getcpu() != cpu and cpu in (allowed := os.sched_getaffinity(0)):
         os.sched_setaffinity(0, [cpu])
         os.sched_setaffinity(0, allowed)
-
-
-def children() -> list[int]:
-    with open(f"/proc/self/task/{os.getpid()}/children") as file:
-        return [int(pid) for pid in file.read().split()]
 
 
 def gpus() -> tuple[str, ...]:
@@ -116,13 +99,16 @@ def has_loopback_network() -> bool:
     return "ch4:ucx ofi" in mpi_library()
 
 
-def unlink_world_memory(world: str) -> None:
-    """Remove the shared-memory files that MPICH names after a world, and leaves behind if it is killed."""
+def unlink_mpi_memory(world: str, pids: Iterable[int] = ()) -> None:
+    """Remove the shared-memory files that MPICH leaves behind unless it is finalised.
+
+    It names them after a hash of the world's name or, for a process that is a world by itself, after its pid.
+    """
     digest = 2166136261  # FNV-1a
     for byte in world.encode():
         digest = (digest ^ byte) * 16777619 & 0xFFFFFFFF
-    prefix = f"mpich_shm_{digest:x}_"
+    prefixes = tuple(f"mpich_shm_{number:x}_" for number in (digest, *pids))
     for name in os.listdir("/dev/shm"):
-        if name.startswith(prefix):
-            with contextlib.suppress(FileNotFoundError):  # Another rank's parent was quicker.
+        if name.startswith(prefixes):
+            with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
                 os.unlink(f"/dev/shm/{name}")

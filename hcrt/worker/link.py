@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hcrt.wire import page as slots
+from hcrt.wire.agent import WORKER_FDS, Setup
 from hcrt.wire.blob import POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.channel import Channel
-from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, NodeCommand, Spawn
+from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, NodeCommand
 from hcrt.wire.mail import ForWorker
 from hcrt.wire.requests import Message
-from hcrt.wire.spawning import WORKER_FDS
 
 if TYPE_CHECKING:
     from hcrt.worker.progress import LoopProgress
@@ -25,14 +25,14 @@ _LONGEST_NAP = 0.02
 
 class Link:
     def __init__(self) -> None:
-        for fd in range(WORKER_FDS.channel, WORKER_FDS.unread_stderr + 1):
+        for fd in (WORKER_FDS.channel, WORKER_FDS.page, WORKER_FDS.batch):
             os.set_inheritable(fd, False)
-        self._channel = Channel(socket.socket(fileno=WORKER_FDS.channel), NodeCommand)
+        self._channel = Channel(socket.socket(fileno=WORKER_FDS.channel), Setup | NodeCommand)
         self._poll = select.poll()
         self._poll.register(WORKER_FDS.channel, select.POLLIN)
-        self.setup: Spawn = self._channel.receive()[0]
+        self.setup: Setup = self._channel.receive()[0]
         self.page = slots.map_page(WORKER_FDS.page)
-        self.hold = HoldAt(self.setup.crew, 0, NEVER)  # The latest such order.
+        self.hold = HoldAt(self.setup.crew, 0, NEVER)  # The latest such command.
         self.progress: LoopProgress | None = None  # Of the job that is running.
         self.mail: deque[tuple[ForWorker, list[Blob]]] = deque()  # Not yet looked at.
         os.register_at_fork(after_in_child=_disown)
@@ -43,14 +43,14 @@ class Link:
     def spool(self, outcome: bytes) -> bool:
         """Leave an outcome for the node without waking it, and return whether there was room."""
         try:
-            return len(outcome) <= select.PIPE_BUF and bool(os.write(WORKER_FDS.spool, outcome))
+            return len(outcome) <= select.PIPE_BUF and bool(os.write(WORKER_FDS.batch, outcome))
         except BlockingIOError:
             return False
 
     def take_ticket(self) -> bool:
         """Claim the next job of a batch, unless the node has taken it back."""
         try:
-            return bool(os.read(WORKER_FDS.tickets, 1))
+            return bool(os.read(WORKER_FDS.batch, 1))
         except BlockingIOError:
             return False
 
@@ -58,7 +58,7 @@ class Link:
         return self._channel.buffered or bool(self._poll.poll(0))
 
     def wait(self, deadline: float | None) -> bool:
-        """Wait for an order, completing meanwhile the MPI sends that peers may be waiting for."""
+        """Wait for a command, completing meanwhile the MPI sends that peers may be waiting for."""
         began = time.monotonic()
         while not (self._channel.buffered or self._poll.poll(0)):
             now = time.monotonic()
@@ -69,17 +69,17 @@ class Link:
         return True
 
     def receive(self, *, serve_mpi: bool = False) -> tuple[Any, list[Blob]]:
-        """Return the next order. With `serve_mpi`, wait for it as `wait` does."""
+        """Return the next command. With `serve_mpi`, wait for it as `wait` does."""
         if serve_mpi:
             self.wait(None)
         while not self._channel.buffered and not self._poll.poll(1000 * POOL_SECONDS) and trim_pool():
             pass
-        order, blobs = self._channel.receive()
-        if isinstance(order, HoldAt):
-            self.hold = order
-        elif self.progress and isinstance(order, ForWorker):
-            self.mail.append((order, blobs))
-        return order, blobs
+        command, blobs = self._channel.receive()
+        if isinstance(command, HoldAt):
+            self.hold = command
+        elif self.progress and isinstance(command, ForWorker):
+            self.mail.append((command, blobs))
+        return command, blobs
 
     def begin(self, job: int) -> None:
         page = self.page

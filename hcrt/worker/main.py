@@ -1,10 +1,13 @@
-"""Where every worker of hcrt's own begins. Importing this is what makes a fork server warm."""
+"""Where every worker of hcrt's own begins. Importing this is what makes a template warm."""
 
 import faulthandler
+import os
 from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 
 from hcrt.wire import system
+from hcrt.wire.agent import WORKER_FDS, Setup
+from hcrt.wire.environment import network_settings
 from hcrt.worker import functions, link, scripts
 
 
@@ -12,21 +15,31 @@ def work(script: list[str]) -> None:
     """Run a script as `python` would with these arguments or, given none, batches of functions."""
     faulthandler.enable()
     node = link.current = link.Link()
-    if node.setup.size > 1:
-        _unlink_memory_on_import(node.setup.world)
+    _tend_mpi_init(node.setup)
     if script:
         scripts.run(node, script)
     else:
         functions.Worker(node).serve()
 
 
-def _unlink_memory_on_import(world: str) -> None:
-    """After MPI_Init every local rank has attached. A launch that is killed whole would leave the files."""
+def _tend_mpi_init(setup: Setup) -> None:
+    """Choose MPI's network while mpi4py initialises it, and afterwards leave no trace of the launch."""
     exec_module = ExtensionFileLoader.exec_module
 
-    def exec_and_unlink(loader: ExtensionFileLoader, module: ModuleType) -> None:
-        exec_module(loader, module)
-        if module.__name__ == "mpi4py.MPI" and link.live_mpi():
-            system.unlink_world_memory(world)
+    def exec_tended(loader: ExtensionFileLoader, module: ModuleType) -> None:
+        if module.__name__ != "mpi4py.MPI":
+            return exec_module(loader, module)
+        settings = network_settings(os.environ, setup.on_one_machine, system.has_loopback_network())
+        os.environ.update(settings)
+        try:
+            exec_module(loader, module)
+        finally:
+            for name in settings:
+                del os.environ[name]
+        if link.live_mpi():
+            # Every local rank has attached, and a launch that is killed whole would leave the files.
+            system.unlink_mpi_memory(setup.world, [os.getpid()])
+            if os.environ.pop("PMI_FD", None):  # A child that imports mpi4py is then a world of its own.
+                os.set_inheritable(WORKER_FDS.pmi, False)
 
-    ExtensionFileLoader.exec_module = exec_and_unlink  # type: ignore[method-assign,assignment]
+    ExtensionFileLoader.exec_module = exec_tended  # type: ignore[method-assign,assignment]

@@ -32,7 +32,7 @@ def running(cube, job):
 
 
 def ranks_of(cube):
-    """Return every process of a cube's launch, from mpiexec down."""
+    """Return every process of a cube's launch, from the first that the client started."""
     node = psutil.Process(next(node["pid"] for node in cube.nodes() if node["state"] != "down"))
-    mpiexec = next(parent for parent in node.parents() if parent.ppid() == os.getpid())
-    return [mpiexec, *mpiexec.children(recursive=True)]
+    first = next(parent for parent in node.parents() if parent.ppid() == os.getpid())
+    return [first, *first.children(recursive=True)]

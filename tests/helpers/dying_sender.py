@@ -1,7 +1,6 @@
 """Three ranks on a triangle. One is killed with a long message announced, and the other two carry on."""
 
 import os
-import select
 import signal
 import sys
 
@@ -13,8 +12,8 @@ if child := os.fork():
 
 import psutil  # noqa: E402
 
-from hcrt.wire.system import process_handle  # noqa: E402
 from tests.helpers.fabric_ranks import Node, Rank  # noqa: E402
+from tests.helpers.program import all_ended  # noqa: E402
 
 rank = Rank()
 node = Node(rank, "tree-cube:1")
@@ -23,14 +22,14 @@ if node.address == survivor:  # MPICH removes its shared memory only in MPI_Fina
     for mapping in psutil.Process().memory_maps():
         if "mpich_shm" in mapping.path:
             os.unlink(mapping.path)
-    doomed = process_handle(rank.pids[node.ranks[victim]])
+    doomed = psutil.Process(rank.pids[node.ranks[victim]])
 rank.comm.Barrier()
 
 if node.address == victim:
     node.send(survivor, b"", bytes(500_000))
     os.kill(os.getpid(), signal.SIGKILL)
 elif node.address == survivor:
-    select.select([doomed], [], [])
+    all_ended([doomed])
     node.send(victim, b"")
     node.send(other, b"", bytes(3 << 20))
     rank.loop.run(lambda: node.outcomes and node.received)

@@ -49,18 +49,43 @@ def node_processes(records):
     return {node["address"]: psutil.Process(node["pid"]) for node in records}
 
 
+def agent_of(cube):
+    return psutil.Process(next(node["pid"] for node in cube.nodes() if node["state"] != "down")).parent()
+
+
 def host_of(cube):
-    """The only rank without a fork server."""
-    nodes = node_processes(cube.nodes()).values()
-    keepers = next(iter(nodes)).parent().parent().children()
-    [host] = {rank for keeper in keepers for rank in keeper.children()} - set(nodes)
-    return host
+    """The rank that holds the journal."""
+    children = agent_of(cube).children()
+    return next(
+        child for child in children if any(path.endswith("journal.jsonl") for path in files_of(child))
+    )
+
+
+def template_of(agent):
+    return next(child for child in agent.children() if "hcrt.worker.template" in child.cmdline())
+
+
+def files_of(process, numbers="*"):
+    found = set()
+    with suppress(OSError):
+        for path in Path(f"/proc/{process.pid}/fd").glob(numbers):
+            with suppress(OSError):
+                found.add(os.readlink(path))
+    return found
 
 
 def workers_of(node):
+    """Return the processes whose errors this node reads, less those that they have started."""
     with suppress(psutil.NoSuchProcess):
-        return [worker for server in node.children() for worker in server.children()]
+        pipes = {name for name in files_of(node) - files_of(node, "[012]") if name.startswith("pipe:")}
+        writers = [each for each in node.parent().children(recursive=True) if files_of(each, "2") & pipes]
+        return [each for each in writers if _leads_group(each)]
     return []
+
+
+def _leads_group(process):
+    with suppress(ProcessLookupError):
+        return os.getpgid(process.pid) == process.pid != os.getsid(process.pid)
 
 
 def shared_memory(processes):

@@ -16,6 +16,13 @@ from pathlib import Path
 
 import psutil
 
+# With these MPICH takes each rank for a machine, and needs no namespaces.
+LOOPBACK_TCP = {
+    "MPIR_CVAR_NOLOCAL": "1",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+}
 _OWN = ("--net", "--uts", "--ipc", "--mount")
 
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import hcrt
 
@@ -31,9 +30,9 @@ def ring(x):
     return hcrt.net.recv()
 
 
-def kill_node_if(wanted):
+def kill_node_if(wanted, pids):
     if wanted:
-        os.kill(psutil.Process(os.getppid()).ppid(), signal.SIGKILL)
+        os.kill(pids[hcrt.here().node], signal.SIGKILL)
         signal.pause()
 
 

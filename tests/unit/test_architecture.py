@@ -20,9 +20,10 @@ MAY_IMPORT = {
     "fabric": {"topology", "wire"},
     "worker": {"schedule", "store", "wire"},
     "net": {"topology", "wire", "worker"},
-    "node": {"topology", "store", "wire", "fabric", "worker"},
+    "node": {"topology", "store", "wire", "fabric"},
     "host": {"topology", "schedule", "store", "wire", "fabric"},
     "ranks": {"topology", "store", "wire", "fabric", "node", "host"},
+    "agent": {"topology", "store", "wire", "ranks"},
     "client": {"topology", "schedule", "store", "wire", "ranks"},
     "views": {"topology", "schedule", "store"},
     "cli": {"topology", "schedule", "store", "wire", "ranks", "client", "views"},
@@ -55,7 +56,7 @@ def test_the_core_has_no_mpi_clock_or_files(part):
     assert [(path.name, name) for path, name in imports(part) if name.split(".")[0] in IMPURE] == []
 
 
-@pytest.mark.parametrize("part", ["host", "node", "fabric"])
+@pytest.mark.parametrize("part", ["agent", "host", "node", "fabric"])
 def test_the_host_and_the_nodes_never_unpickle(part):
     assert [(path.name, name) for path, name in imports(part) if "pickle" in name.lower().split(".")[0]] == []
     assert [name for _, name in imports(part) if name.startswith("hcrt.wire.pickles")] == []

@@ -124,16 +124,16 @@ def test_the_size_defaults_to_the_allocations(monkeypatch, variables, size):
 
 
 @pytest.mark.skipif(not shutil.which("ss"), reason="it needs iproute2")
-def test_on_one_machine_nothing_listens_beyond_loopback(tmp_path):
+@pytest.mark.parametrize("mpiexec_args", [[], ["-bind-to", "none"]])
+def test_on_one_machine_hcrt_listens_only_on_loopback(tmp_path, mpiexec_args):
     script = "from mpi4py import MPI; import time; open(f'up{MPI.COMM_WORLD.rank}', 'w'); time.sleep(100)"
-    cube = hcrt.Cube(4, dir=tmp_path / "run")
+    cube = hcrt.Cube(4, dir=tmp_path / "run", mpiexec_args=mpiexec_args)
     try:
         pair = cube.options(ranks=2, cwd=tmp_path)
         assert pair.submit(lambda: world().allreduce(1)).result() == 2
         pair.run([sys.executable, "-c", script])
-        # Behind `env` it is a program that hcrt knows nothing of.
-        pair.run(["env", sys.executable, "-c", script.replace("up{", "other{")])
-        until(lambda: all((tmp_path / name).exists() for name in ("up0", "up1", "other0", "other1")))
+        assert cube.submit(lambda: world().size).result() == 1
+        until(lambda: all((tmp_path / name).exists() for name in ("up0", "up1")))
         assert listeners(ranks_of(cube)) <= {"127.0.0.1", "[::1]", "0.0.0.0%lo"}
     finally:
         cube.close()

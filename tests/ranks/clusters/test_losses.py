@@ -84,7 +84,11 @@ def test_the_death_of_a_node_on_another_machine_costs_a_relaunch_at_most(shell, 
 
 def test_a_start_that_is_interrupted_leaves_nothing_on_any_machine(shell, machines):
     # The rank on beta never gets to MPI_Init, so the others wait inside it.
-    shell.write("sitecustomize.py", "import os, time\nif os.uname().nodename == 'beta':\n    time.sleep(100)")
+    shell.write(
+        "sitecustomize.py",
+        "import os, time\nif os.uname().nodename == 'beta':\n"
+        "    os.register_at_fork(after_in_child=lambda: time.sleep(100))",
+    )
     env = machines.environment | {"PYTHONPATH": str(shell.path)}
     with begin_script(shell, "machines", "alpha:2,beta:1", "jobs.toml", env=env) as process:
         until(machines["alpha"].shared_memory)

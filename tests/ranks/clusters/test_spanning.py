@@ -11,16 +11,9 @@ import pytest
 import hcrt
 from hcrt.store.rundir import RunDirectory
 from tests.helpers.cubes import by_value, record, until, world
-from tests.helpers.machines import Machines, can_make_machines
+from tests.helpers.machines import LOOPBACK_TCP, Machines, can_make_machines
 
 by_value(__name__)
-
-LOOPBACK_TCP = {
-    "MPIR_CVAR_NOLOCAL": "1",
-    "MPIR_CVAR_CH4_NETMOD": "ofi",
-    "FI_PROVIDER": "tcp",
-    "FI_TCP_IFACE": "lo",
-}
 
 
 @pytest.fixture(scope="module")

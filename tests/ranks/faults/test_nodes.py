@@ -16,7 +16,11 @@ from tests.helpers.cubes import ranks_of, record, running
 from tests.helpers.faults import doomed_cube, host_of, journal, node_processes, states, workers_of
 from tests.helpers.program import BIN, TIMEOUT, Shell, all_ended, finish, signal_all, until
 
-HEAVY = ["sh", "-c", "setsid sleep 1000 & touch began-$HCRT_ATTEMPT; until [ -e go ]; do sleep 0.02; done"]
+HEAVY = [
+    "sh",
+    "-c",
+    "setsid sleep 1000 >&- 2>&- & touch began-$HCRT_ATTEMPT; until [ -e go ]; do sleep 0.02; done",
+]
 
 
 def downs():
@@ -31,7 +35,8 @@ def test_a_dead_node_costs_no_retry_and_fails_only_the_jobs_that_no_longer_fit()
         until(Path("began-1").exists)
         [address] = running(cube, job)["nodes"]
         node = node_processes(cube.nodes())[address]
-        descendants = node.children(recursive=True)
+        [worker] = workers_of(node)
+        descendants = [worker, *worker.children(recursive=True)]
         node.kill()
         assert all_ended(descendants)
         until(Path("began-2").exists)
@@ -52,7 +57,8 @@ def test_a_dead_node_costs_no_retry_and_fails_only_the_jobs_that_no_longer_fit()
 def test_a_job_that_kills_its_node_at_once_is_stopped_by_the_cap(company):
     """In company it is deep in a batch, and nobody has seen it start."""
     with doomed_cube(MAX_LOSSES + 3) as cube:
-        jobs = [cube.submit(work.kill_node_if, x == company // 2) for x in range(company + 1)]
+        pids = {node["address"]: node["pid"] for node in cube.nodes()}
+        jobs = [cube.submit(work.kill_node_if, x == company // 2, pids) for x in range(company + 1)]
         killer = jobs.pop(company // 2)
         with pytest.raises(hcrt.JobFailed, match=f"lost {MAX_LOSSES} nodes before"):
             killer.result(TIMEOUT)
@@ -75,14 +81,14 @@ def test_a_node_may_die_under_a_bare_mpirun(folder):
 
 
 def test_frozen_nodes_are_fenced_and_rejoin():
-    """One is stopped alone, one with all its processes, and one just before it is given a job."""
+    """One is stopped alone, one with its worker, and one just before it is given a job."""
     with doomed_cube(6) as cube:
         nodes = node_processes(cube.nodes())
         jobs = [cube.submit(work.mix), cube.submit(work.mix)]
         alone, whole = (nodes[running(cube, job)["nodes"][0]] for job in jobs)
         idle = [node for node in nodes.values() if node not in (alone, whole)]
         workers = workers_of(alone) + workers_of(whole)
-        frozen = [alone, whole, *whole.children(recursive=True), *idle]
+        frozen = [alone, whole, *workers_of(whole), *idle]
         signal_all(frozen, signal.SIGSTOP)
         late = [cube.run(["sh", "-c", f"echo {number} >> marks"]) for number in range(len(idle))]
         for number in range(20):  # So many orders that those which follow must wait for the node's credit.
@@ -109,9 +115,9 @@ def test_a_frozen_node_does_not_keep_the_launch_from_ending():
     with doomed_cube(2) as cube:
         processes = ranks_of(cube)
         node = node_processes(cube.nodes())["0"]
-        signal_all([node, *node.children()], signal.SIGSTOP)
+        signal_all([node], signal.SIGSTOP)
     assert all_ended(processes)
-    assert Path("run/launch.log").read_text() == ""
+    assert "WARNING" not in Path("run/launch.log").read_text()
 
 
 def test_a_suspended_run_declares_nothing_down_though_the_host_wakes_first():

@@ -21,6 +21,7 @@ from hcrt.store.rundir import RunDirectory
 from tests.helpers import work
 from tests.helpers.cubes import ranks_of, running
 from tests.helpers.faults import (
+    agent_of,
     doomed_cube,
     host_of,
     journal,
@@ -28,6 +29,8 @@ from tests.helpers.faults import (
     node_processes,
     shared_memory,
     small_disk,
+    template_of,
+    workers_of,
 )
 from tests.helpers.program import TIMEOUT, Shell, all_ended, finish, signal_all, until
 
@@ -59,7 +62,7 @@ kwargs = {{ name = "f{{n}}" }}
 after = "c{{n}}"
 """
 RUN = ("run", "jobs.toml", "--dir", "run")
-GENERATIONS = ["nodes", "fork servers", "workers"]
+FIRST_VICTIMS = ["nodes", "template", "workers", "agent"]
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 30))]
 
 
@@ -137,16 +140,19 @@ def test_a_run_that_is_ended_at_random_moments_loses_nothing(shell, folder, seed
     assert list(Path("run").glob("checkpoints/*")) == []
 
 
-@pytest.mark.parametrize("first", GENERATIONS)
+@pytest.mark.parametrize("first", FIRST_VICTIMS)
 def test_the_first_victims_of_a_killed_launch_fail_no_job(shell, folder, first):
     shell.write("jobs.toml", LOOPS.format(period=0))
     with shell.begin(*RUN, "-n", "4") as process:
         until(lambda: work.entries(1) and work.entries(2))
         everything = launch_in(folder)
         memory = shared_memory(everything)
-        victims = list(node_processes(load(RunDirectory("run")).node_records()).values())
-        for _ in range(GENERATIONS.index(first)):
-            victims = [child for victim in victims for child in victim.children()]
+        nodes = list(node_processes(load(RunDirectory("run")).node_records()).values())
+        agent, workers = nodes[0].parent(), [worker for node in nodes for worker in workers_of(node)]
+        victims = {"nodes": nodes, "template": [template_of(agent)], "workers": workers, "agent": [agent]}[
+            first
+        ]
+        assert len(workers) == 4
         signal_all(victims, signal.SIGKILL)
         time.sleep(0.05)  # Time enough for the host to hear of it.
         signal_all(everything, signal.SIGKILL)
@@ -196,16 +202,15 @@ def test_no_acknowledged_submission_is_lost(shell, folder):
     assert set(acknowledged.values()) <= marks().keys()
 
 
-@pytest.mark.parametrize("victim", ["host", "mpiexec", "keeper"])
+@pytest.mark.parametrize("victim", ["host", "agent", "mpiexec"])
 def test_futures_raise_when_their_cube_is_lost(victim):
-    with doomed_cube(2) as cube:
+    with doomed_cube(2, mpiexec_args=["-bind-to", "none"] if victim == "mpiexec" else []) as cube:
         job = cube.options(ranks=2).submit(work.mix)
         queued = cube.submit(abs, 1)
         running(cube, job)
         processes, host = ranks_of(cube), host_of(cube)
         memory = shared_memory(processes)
-        keeper = node_processes(cube.nodes())["0"].parent()
-        {"host": host, "mpiexec": processes[0], "keeper": keeper}[victim].kill()
+        {"host": host, "agent": agent_of(cube), "mpiexec": processes[0]}[victim].kill()
         for future in (job, queued):
             assert isinstance(future.exception(TIMEOUT), hcrt.CubeLost)
         with pytest.raises(hcrt.CubeLost):

@@ -133,13 +133,6 @@ def test_a_killed_job_may_clean_up(cube, tmp_path):
     until((tmp_path / "cleaned").exists)
 
 
-def test_what_a_job_leaves_running_ends_with_it(cube):
-    script = "setsid sleep 1000 & echo $!"
-    assert not is_alive(int(cube.run(["sh", "-c", script]).result().stdout))
-    pid = cube.submit(os.spawnlp, os.P_NOWAIT, "sleep", "sleep", "1000").result()
-    until(lambda: not is_alive(pid))
-
-
 def test_time_in_the_queue_does_not_count_towards_the_limit(cube, tmp_path):
     with occupied(cube, tmp_path / "go"):
         job = cube.options(timeout=0.5).submit(int)

@@ -1,4 +1,4 @@
-"""`cube.share` and large arguments: how many copies the nodes have, and for how long."""
+"""`cube.share` and large arguments: how many copies a machine has, and for how long."""
 
 import os
 import subprocess
@@ -12,16 +12,18 @@ import pytest
 import hcrt
 from hcrt.wire.blob import LARGE
 from tests.helpers.cubes import by_value, until, world
+from tests.helpers.faults import agent_of, node_processes
+from tests.helpers.machines import LOOPBACK_TCP
 from tests.helpers.net import await_file
 
 by_value(__name__)
 
 
 def files_of(cube, size):
-    """Return the shared memory of about this size that the nodes hold."""
+    """Return the shared memory of about this size that the agent and its ranks hold."""
     found, most = set(), 2 * size if size >= LARGE else size  # A large blob may lie in an older, larger file.
-    for node in cube.nodes():
-        for path in Path(f"/proc/{node['pid']}/fd").iterdir():
+    for process in [agent_of(cube), *node_processes(cube.nodes()).values()]:
+        for path in Path(f"/proc/{process.pid}/fd").iterdir():
             with suppress(FileNotFoundError):
                 if "memfd:hcrt" in os.readlink(path) and size <= path.stat().st_size < most + 4096:
                     found.add(path.stat().st_ino)
@@ -38,7 +40,7 @@ def mapping_of(array):
 
 
 @pytest.mark.parametrize("length", [30_011, 700_001])
-def test_each_node_has_one_read_only_copy_for_all_its_jobs(cube, length):
+def test_a_machine_has_one_read_only_copy_for_all_its_jobs(cube, length):
     array = np.arange(length)
     handle = cube.share({"table": array})
 
@@ -49,13 +51,14 @@ def test_each_node_has_one_read_only_copy_for_all_its_jobs(cube, length):
     jobs = [cube.options(ranks=ranks).submit(look, handle) for ranks in (8, 1, 1, 4, 2)]
     seen = {result for job in jobs for result in job.rank_results()}
     assert len(seen) == len(dict(seen)) == 8
-    assert {mapping for _, mapping in seen} == {("r--s", file) for file in files_of(cube, array.nbytes)}
+    [file] = files_of(cube, array.nbytes)
+    assert {mapping for _, mapping in seen} == {("r--s", file)}
 
 
 def test_a_share_lives_as_long_as_its_handle_and_its_jobs(cube, tmp_path):
     array = np.ones(20_011)
     handle = cube.share(array)
-    until(lambda: len(files_of(cube, array.nbytes)) == 8)
+    until(lambda: len(files_of(cube, array.nbytes)) == 1)
     gate = cube.submit(await_file, tmp_path / "go")
     job = cube.options(after=gate).submit(np.sum, handle)
     del handle
@@ -101,14 +104,16 @@ def test_a_large_argument_is_each_ranks_own(cube):
     ]
 
 
-def test_shares_and_large_arguments_get_past_faults(cube):
-    cube.fault("000", "001")
-    cube.fault("000", "010", corrupt=True)
-    cube.fault("111")  # The fabric cannot reach this node at all.
-    array = np.arange(400_000)
-    job = cube.options(ranks=8).submit(np.array_equal, cube.share(array), array)
-    assert job.rank_results() == [True] * 8
-    cube.heal()
+def test_shares_and_large_arguments_get_past_faults(monkeypatch):
+    for name, value in LOOPBACK_TCP.items():  # Each node is then a machine, which only the fabric reaches.
+        monkeypatch.setenv(name, value)
+    with hcrt.Cube(8) as cube:
+        cube.fault("000", "001")
+        cube.fault("000", "010", corrupt=True)
+        cube.fault("111")  # The fabric cannot reach this node at all.
+        array = np.arange(400_000)
+        job = cube.options(ranks=8).submit(np.array_equal, cube.share(array), array)
+        assert job.rank_results() == [True] * 8
 
 
 def test_too_many_shares_are_refused_before_a_node_runs_out_of_files():

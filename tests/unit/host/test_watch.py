@@ -1,40 +1,20 @@
-"""The host's verdicts on silent nodes. Each node here is a real process that never says a word."""
+"""The host's verdicts on nodes that never say a word."""
 
-import subprocess
 from types import SimpleNamespace
-
-import psutil
-import pytest
 
 from hcrt.host import watch
 from hcrt.wire.loop import Loop
-from tests.helpers.program import until
 
-STARVED, STOPPED, REMOTE = 1, 2, 3
-
-
-@pytest.fixture
-def members():
-    processes = {rank: subprocess.Popen(["sleep", "1000"]) for rank in (STARVED, STOPPED, "server")}
-    stopped = psutil.Process(processes[STOPPED].pid)
-    stopped.suspend()
-    until(lambda: stopped.status() == psutil.STATUS_STOPPED)
-    server = processes["server"].pid
-    yield {rank: SimpleNamespace(pid=process.pid, fork_server=server) for rank, process in processes.items()}
-    for process in processes.values():
-        process.kill()
-        process.wait()
+STARVED, STOPPED, REMOTE = ranks = 1, 2, 3
 
 
-def test_silence_alone_condemns_only_a_node_on_another_machine(members, monkeypatch):
+def test_silence_alone_condemns_only_a_node_on_another_machine(monkeypatch):
     monkeypatch.setattr(watch, "_PERIOD", 0.001)
-    loop, down = Loop(), []
-    roster = SimpleNamespace(
-        nodes={rank: rank for rank in (STARVED, STOPPED, REMOTE)},
-        members=members | {REMOTE: None},
-        nearby=lambda rank: rank != REMOTE,
-    )
+    loop, down, same = Loop(), [], {rank: rank for rank in ranks}
+    roster = SimpleNamespace(nodes=same, ranks=same, nearby=lambda rank: rank != REMOTE)
     links = SimpleNamespace(heard=lambda rank: 0.0)
-    watch.Watch(loop, roster, links, None, lambda node, *_: down.append(node), None)
+    verdicts = watch.Watch(loop, roster, links, None, lambda node, *_: down.append(node), None)
+    for _ in range(2):  # The agent repeats it for as long as the node is stopped.
+        verdicts.rank_down(STOPPED, dead=False)
     loop.run(until=lambda: REMOTE in down)
     assert down == [STOPPED, REMOTE]

@@ -1,0 +1,278 @@
+"""An agent's life: it meets the others, forks its ranks, serves them, and ends whatever is left of them."""
+
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from hcrt.agent.cube import LocalRanks
+from hcrt.agent.shares import ShareStore
+from hcrt.agent.starter import Starter
+from hcrt.agent.template import Template
+from hcrt.agent.workers import Workers
+from hcrt.errors import Refused
+from hcrt.ranks.meeting import Meeting, Seat
+from hcrt.store.rundir import RunDirectory
+from hcrt.topology.network import parse_network
+from hcrt.wire import descendants, inheritance, system
+from hcrt.wire.agent import HOST_LOST, READY, Fetch, Keep, Preload, RankDown, Rejoin, Signal, Verdict
+from hcrt.wire.blob import Blob
+from hcrt.wire.channel import Channel, encode
+from hcrt.wire.control import BarrierOut, Drop, Spawn, Terminate
+from hcrt.wire.environment import WRONG_LAUNCHER, own_environment, with_job_defaults
+from hcrt.wire.loop import Loop
+from hcrt.wire.requests import Message, Settings, Stop
+from hcrt.wire.roster import HOST, Member, Roster
+
+log = logging.getLogger(__name__)
+
+_EXIT_TIMEOUT = 5.0  # For killed workers to go.
+_NO_OWNER = (
+    "hcrt: the launcher's first process is on {}, and finds no client there: "
+    "name the client's machine first, or start hcrt on the first machine of the allocation, as sbatch does"
+)
+
+
+class _Agenda(msgspec.Struct):
+    """What the first agent tells the others."""
+
+    settings: Settings
+    seats: list[Seat]
+    world: str
+
+
+def run(meeting: Meeting, address: str) -> None:
+    owner = _reach_owner(address) if meeting.rank == 0 else None
+    agenda = _convene(meeting, owner)
+    verdict = ""
+    if agenda:
+        _start_logging(agenda.settings, is_first=owner is not None)
+        try:
+            if not (meeting.has_launcher or address.isdecimal()):
+                raise Refused(WRONG_LAUNCHER)
+            verdict = Agent(meeting, owner, agenda).run()
+        except Refused as error:
+            verdict = str(error)
+        except Exception:
+            log.exception("the agent has failed")
+            verdict = HOST_LOST
+    if owner:
+        try:
+            owner.send(Verdict(verdict))
+            is_read = verdict == HOST_LOST  # The owner quotes the log, and then deletes the run itself.
+        except OSError:
+            is_read = False
+        if agenda and agenda.settings.temporary and not is_read:
+            shutil.rmtree(agenda.settings.dir, ignore_errors=True)
+        if meeting.has_launcher and address.isdecimal():  # The user's own, which may end the owner too.
+            with contextlib.suppress(EOFError):
+                owner.receive()
+    meeting.close(in_order=verdict != HOST_LOST)
+
+
+def _reach_owner(address: str) -> Channel | None:
+    if address.isdecimal():
+        return Channel(socket.socket(fileno=int(address)), Settings)
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        with RunDirectory(os.path.dirname(address)).socket_address(os.path.basename(address)) as short:
+            sock.connect(short)
+    except OSError:
+        logging.error(_NO_OWNER.format(socket.gethostname()))
+        return None
+    return Channel(sock, Settings)
+
+
+def _convene(meeting: Meeting, owner: Channel | None) -> _Agenda | None:
+    """Return what the launch is to be, or None if its owner has given up."""
+    agenda = None
+    if owner:
+        with contextlib.suppress(EOFError):
+            settings = owner.receive()[0]
+            agenda = _Agenda(settings, meeting.seats(settings.size + 1), f"hcrt_{os.urandom(8).hex()}")
+    if meeting.rank == 0:
+        firsts = (
+            {seat.machine: rank for rank, seat in reversed(list(enumerate(agenda.seats)))} if agenda else {}
+        )
+        meeting.appoint(sorted(firsts.values()) or [0])
+    return msgspec.msgpack.decode(meeting.allgather(encode(agenda))[0], type=_Agenda | None)
+
+
+def _start_logging(settings: Settings, is_first: bool) -> None:
+    """The other machines may not see the run directory, so their lines go through the launcher."""
+    logging.basicConfig(
+        filename=RunDirectory(settings.dir).launch_log if is_first else None,
+        level=settings.log_level,
+        format=f"%(asctime)s {socket.gethostname()} %(process)d %(levelname)s %(name)s: %(message)s",
+        errors="backslashreplace",
+    )
+    logging.raiseExceptions = False  # A full disk is reported once, by the host.
+
+
+class Agent:
+    def __init__(self, meeting: Meeting, owner: Channel | None, agenda: _Agenda) -> None:
+        settings, seats = agenda.settings, agenda.seats
+        self._meeting = meeting
+        self._owner = owner
+        self._agenda = agenda
+        self._loop = loop = Loop()
+        self._verdict = ""
+        self._is_ready = False
+        self._env = own_environment()
+        preload = Preload(settings.preload, settings.path, agenda.world)
+        self._template = Template(loop, with_job_defaults(self._env), preload)
+        if len(seats) - 1 != settings.size:
+            raise Refused(
+                f"the launcher has started {len(seats)} ranks for {settings.size} nodes: leave out -n"
+            )
+        # With this variable MPICH takes each rank for a machine, and so must hcrt.
+        apart = os.environ.get("MPIR_CVAR_NOLOCAL", "0") != "0"
+        members = [
+            Member(f"{seat.machine}-{rank}" if apart else seat.machine, 0, seat.cpus, seat.gpus)
+            for rank, seat in enumerate(seats)
+        ]
+        self._roster = roster = Roster(parse_network(settings.topology, settings.size), members, meeting.rank)
+        self._local = [rank for rank, seat in enumerate(seats) if seat.machine == seats[meeting.rank].machine]
+        self._nodes = {roster.nodes[rank] for rank in self._local if rank != HOST}  # Those that live.
+        numbers = dict(zip(dict.fromkeys(seat.machine for seat in seats), itertools.count()))
+        machines = [numbers[seat.machine] for seat in seats]
+        self._ranks = LocalRanks(loop, meeting, agenda.world, machines, self._handle, self._on_stopped)
+        self._shares = ShareStore(self._send)
+        inheritance.allow_all_descriptors()
+        starter = Starter(roster, settings, self._env, self._template)
+        self._workers = Workers(loop, starter, self._template, self._nodes, self._own_children, self._send)
+
+    def run(self) -> str:
+        """Return the last verdict on the launch, once nothing of it is left on this machine."""
+        system.adopt_orphans()
+        self._loop.on_signals([signal.SIGCHLD, signal.SIGTERM, signal.SIGINT], self._on_signal)
+        if self._owner:
+            self._loop.watch(self._owner.socket.fileno(), self._on_owner_gone)
+        try:
+            self._fork_ranks()
+            self._loop.run(until=lambda: self._verdict or not self._ranks.pids)
+        finally:
+            self._end_everything()
+        return self._verdict
+
+    def _fork_ranks(self) -> None:
+        agenda, error = self._agenda, ""
+        try:
+            from hcrt.ranks import start
+
+            start.load_mpi(len(self._local), len(agenda.seats))
+        except Refused as refusal:
+            error = str(refusal)
+        if agenda.settings.preload:
+            self._loop.run(until=lambda: self._template.preloaded or self._verdict)
+            error = error or (self._template.preloaded.error if self._template.preloaded else HOST_LOST)
+        if error := max(self._meeting.allgather(error.encode(errors="replace"))).decode():
+            raise Refused(error)
+        for rank in self._local:
+            live = partial(start.live, self._roster, rank, agenda.settings, agenda.world)
+            try:
+                self._ranks.fork(rank, agenda.seats[rank].cpus, live)
+            except OSError as failure:
+                log.error("cannot fork %d ranks: %s; see `ulimit -u`", len(self._local), failure.strerror)
+                raise Refused(HOST_LOST) from None
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def _handle(self, rank: int, message: Any, blobs: Sequence[Blob]) -> None:
+        node = self._roster.nodes.get(rank, -1)
+        match message:
+            case Spawn():
+                self._workers.spawn(node, message)
+            case Terminate():
+                self._workers.terminate(node, message.crew, message.signal)
+            case Signal():
+                self._workers.signal(node, message.crew, message.number)
+            case BarrierOut():
+                self._workers.release(node, message)
+            case Rejoin():
+                self._workers.evicted.discard(node)
+            case Keep():
+                self._shares.keep(message.share, blobs[0])
+            case Fetch():
+                self._shares.fetch(node, message.share)
+            case Drop():
+                self._shares.drop(message.share)
+            case Verdict(text) if text != READY:
+                self._verdict = text
+            case Verdict() if not self._is_ready and (rank == HOST or not self._owner):  # All have MPI.
+                self._is_ready = True
+                system.unlink_mpi_memory(self._agenda.world)  # MPICH would only in MPI_Finalize.
+                if self._owner:
+                    with contextlib.suppress(OSError):
+                        self._owner.send(message)
+
+    def _send(self, node: int, message: Message, blobs: Sequence[Blob]) -> None:
+        self._ranks.send(self._roster.ranks[node], message, blobs)
+
+    def _tell_host(self, message: Message) -> None:
+        if HOST in self._ranks.pids.values():
+            self._ranks.send(HOST, message)
+
+    def _own_children(self) -> list[int]:
+        return [*self._ranks.pids, self._template.pid]
+
+    def _on_signal(self, number: int) -> None:
+        if number != signal.SIGCHLD:
+            self._tell_host(Stop(signal.Signals(number).name))
+            return
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                self._on_child(*child)
+
+    def _on_child(self, pid: int, status: int) -> None:
+        if pid == self._template.pid:
+            self._template.catch_up()  # To know the workers that it leaves.
+        elif pid not in self._ranks.pids:
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                self._workers.reaped(pid, os.waitstatus_to_exitcode(status))
+        elif (rank := self._ranks.changed(pid, status)) is None:
+            return
+        elif rank == HOST or not self._is_ready:  # The others cannot get through MPI_Init without it.
+            self._verdict = self._verdict or HOST_LOST
+        else:
+            self._nodes.remove(node := self._roster.nodes[rank])
+            self._workers.evict(node)
+            self._tell_host(RankDown(rank, dead=True))
+
+    def _on_stopped(self, rank: int) -> None:
+        """A stopped node's workers must not run beside their jobs' next attempts."""
+        if rank != HOST and HOST in self._local:
+            self._workers.evict(self._roster.nodes[rank])
+            self._tell_host(RankDown(rank, dead=False))
+
+    def _on_owner_gone(self) -> None:
+        assert self._owner
+        self._loop.unwatch(self._owner.socket.fileno())
+        if self._is_ready:
+            self._tell_host(Stop("its client has gone"))
+        else:
+            self._verdict = HOST_LOST
+
+    def _end_everything(self) -> None:
+        descendants.kill(self._ranks.pids)
+        while self._ranks.pids:
+            os.waitpid(self._ranks.pids.popitem()[0], 0)
+        system.unlink_mpi_memory(self._agenda.world)
+        for node in self._nodes:
+            self._workers.evict(node)
+        deadline = time.monotonic() + _EXIT_TIMEOUT
+        self._loop.after(_EXIT_TIMEOUT, lambda: None)
+        self._loop.run(until=lambda: not self._workers or time.monotonic() >= deadline)
+        while (left := descendants.children()) and time.monotonic() < deadline:
+            descendants.kill(left)
+            while descendants.children() and os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            time.sleep(0.001)

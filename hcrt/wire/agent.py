@@ -1,0 +1,157 @@
+"""What a machine's agent exchanges with the launch's owner, with its ranks and with its template.
+
+The agent also takes `Spawn`, `Terminate`, `BarrierOut` and `Drop` from a node as the host sent them, and
+gives it `Joined`, `BarrierIn`, `Failed` and `Crowded` to pass on to the host.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from hcrt.wire.requests import Message
+
+READY, STOPPED, HOST_LOST = "ready", "stopped", "lost"
+
+
+class Verdict(Message):
+    """From the host by way of its agent to the owner: one of the three words above, or else a refusal."""
+
+    text: str
+
+
+class RankDown(Message):
+    """To the host: the process of a node on its machine has died, or has been stopped for too long."""
+
+    rank: int
+    dead: bool
+
+
+class Rejoin(Message):
+    """From a node that was stopped: it is past the commands that it got before the host gave it up."""
+
+
+class Signal(Message):
+    crew: int
+    number: int
+
+
+class Attached(Message):
+    """To a node, with its ends of the worker's stdout and stderr.
+
+    For a worker of hcrt's own there follow the channel, the page, and both ends of the batch socket.
+    """
+
+    crew: int
+    job: int  # 0 if the worker runs functions.
+    world: str
+    pid: int
+    tag: int
+
+
+class Remark(Message):
+    """To a node: a line for the log of its worker's job."""
+
+    crew: int
+    text: str
+
+
+class Exited(Message):
+    """To a node: its worker has ended, and so has everything that the worker started."""
+
+    crew: int
+    code: int  # Minus the signal's number, if one ended it.
+    finalised: bool  # It has said `finalize` to its PMI server.
+    error: str = ""  # Why it could not be started.
+
+
+class Keep(Message):
+    """A share for the agent to keep as its machine's one copy, or the answer to a `Fetch`.
+
+    An answer without a blob means that the share has been dropped.
+    """
+
+    share: int
+
+
+class Fetch(Message):
+    """Ask the agent for a share, now or as soon as it has come."""
+
+    share: int
+
+
+class WorkerFds(NamedTuple):
+    """The numbers of a worker's descriptors. Beyond the first three, they avoid those that scripts use."""
+
+    stdin: int = 0
+    stdout: int = 1
+    stderr: int = 2
+    lifeline: int = 101  # See `descendants.tie`.
+    pmi: int = 102  # Only in a job of several ranks.
+    channel: int = 103  # This and the rest only in a worker of hcrt's own.
+    page: int = 104
+    # Rank 0 reads a byte here for each further job of a batch, and the node takes back those that are left.
+    # In the other direction, outcomes wait until the node has a reason to look.
+    batch: int = 105
+
+
+WORKER_FDS = WorkerFds()
+TEMPLATE_FD = 100
+
+
+class Setup(Message):
+    """The first message on the channel of a worker of hcrt's own."""
+
+    crew: int
+    rank: int
+    size: int
+    on_one_machine: bool
+    world: str
+    argv: tuple[str, ...]  # As typed. Empty if the worker runs functions.
+    job: int
+    path: tuple[str, ...]
+    home: int | None  # Where nodes outnumber CPUs, the one on which to run short jobs.
+    reusable: bool
+    network: tuple[str, int]  # Its specification and size.
+    dir: str  # The run directory.
+
+
+class Inheritance(Struct, array_like=True):
+    """What a new process takes over from its parent, beside variables and descriptors."""
+
+    cwd: str
+    umask: int
+    limits: dict[str, int]
+    cpus: list[int]
+    tag: int
+
+
+class Preload(Message):
+    """The first message to a template."""
+
+    modules: tuple[str, ...]
+    path: tuple[str, ...]
+    world: str  # The cube's own, whose memory the template removes if the agent is killed.
+
+
+class Preloaded(Message):
+    error: str
+
+
+class Fork(Message):
+    """Ask the template for a worker. Each of the descriptors with this goes to its number in `places`."""
+
+    inheritance: Inheritance
+    env: dict[bytes, bytes]
+    places: list[int]
+    python: list[str]  # The interpreter and its flags.
+    script: list[str]  # What `python` was to run, or nothing for functions.
+
+
+class Forked(Message):
+    tag: int
+    pid: int  # 0 if the fork failed.
+
+
+class Reaped(Message):
+    tag: int
+    code: int
