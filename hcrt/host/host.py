@@ -20,7 +20,7 @@ from hcrt.host.shares import Shares
 from hcrt.host.spawns import spawn_commands
 from hcrt.host.watch import Watch
 from hcrt.schedule.commands import Start
-from hcrt.schedule.records import Ended, Launched, Site
+from hcrt.schedule.records import Alive, Ended, Launched, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
@@ -32,6 +32,8 @@ from hcrt.wire.roster import Roster
 
 # Batch systems commonly allow 30 s between SIGTERM and SIGKILL.
 _CHECKPOINT_TIMEOUT, _CREW_TIMEOUT = 20.0, 5.0
+# The journal gets a sign of life each second, and later after each 1% of the launch: under 800 in a day.
+_ALIVE_PERIOD, _ALIVE_SHARE = 1.0, 0.01
 _NO_RESUMING = ("done", "cancelled")
 
 _log = logging.getLogger(__name__)
@@ -70,6 +72,7 @@ class Host:
         self._wake_at: tuple[float, float | None] = inf, None  # For the state machine, and for planning.
         self._record()
         loop.every(core.TICK_PERIOD, partial(self._step, core.Tick()))
+        loop.after(_ALIVE_PERIOD, partial(self._record_alive, time.monotonic()))
         loop.settle = self._settle
 
     def run(self) -> None:
@@ -208,6 +211,11 @@ class Host:
     def _on_timer(self) -> None:
         self._wake_at = inf, None  # If the wall clock lags the timer's, `_settle` sets it again.
         self._step(core.Tick())
+
+    def _record_alive(self, launched: float) -> None:
+        self._scheduler.record(Alive(time.time()))
+        period = max(_ALIVE_PERIOD, (time.monotonic() - launched) * _ALIVE_SHARE)
+        self._loop.after(period, partial(self._record_alive, launched))
 
     def _record(self) -> None:
         """Write the round's records, and only then let anyone know of them."""

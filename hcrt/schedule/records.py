@@ -184,6 +184,10 @@ class Traffic(Event):
     sent: dict[int, int]
 
 
+class Alive(Event):
+    """The host is still there. If its launch is killed, the last of these tells how long that lasted."""
+
+
 class Stopped(Event):
     """The launch ended in good order. Whatever was running is queued again."""
 
@@ -206,5 +210,6 @@ Record = (
     | NodeChanged
     | Faulted
     | Traffic
+    | Alive
     | Stopped
 )

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from hcrt.schedule.records import (
+    Alive,
     Call,
     Checkpointed,
     Context,
@@ -114,6 +115,7 @@ class RunState:
             NodeChanged: self._on_node_changed,
             Faulted: self._on_faulted,
             Traffic: lambda record: None,
+            Alive: lambda record: None,
             Stopped: self._on_stopped,
         }
 
