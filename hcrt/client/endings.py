@@ -12,6 +12,7 @@ from typing import Any
 from hcrt.client.job import Job
 from hcrt.errors import JobFailed, JobTimeout
 from hcrt.store import logs
+from hcrt.store.excerpt import last_output
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire import pickles
 from hcrt.wire.blob import Blob
@@ -57,8 +58,9 @@ def _exception(ending: Ending, values: list[Any], rundir: RunDirectory) -> BaseE
     kind = JobTimeout if ending.state == "timeout" else JobFailed
     error: BaseException = kind(f"job {ending.job} {verb}: {ending.reason}", ending.exit_code, stdout, stderr)
     if not values:
-        if last := stderr.splitlines()[-_SHOWN_LINES:]:
-            error.add_note("Its last words:\n  " + "\n  ".join(last))
+        if last := last_output(rundir.log(ending.job), ending.reason, _SHOWN_LINES):
+            texts = (f"  [{line.rank}] {line.text.decode(errors='replace').rstrip()}" for line in last)
+            error.add_note("\n".join(["Its last words:", *texts]))
         return error
     rank, traceback, pickled = values[0]
     with contextlib.suppress(Exception):  # Many exceptions cannot be rebuilt from their pickles.

@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 
 Stream = Literal["o", "e", "h"]
 
-_TAIL = 1 << 16
 _STREAMS: dict[bytes, Stream] = {b"o": "o", b"e": "e", b"h": "h"}
 _LINE = re.compile(rb"^(-?\d+)([oehOEH]) (.*\n)", re.MULTILINE)
 
@@ -36,16 +35,6 @@ def parse(data: bytes) -> Iterator[Line]:
     for match in _LINE.finditer(data):
         rank, mark, text = match.groups()
         yield Line(int(rank), _STREAMS[mark.lower()], text if mark.islower() else text[:-1])
-
-
-def tail(log: Path) -> list[Line]:
-    """Return the lines near a log's end that are not blank. A job that printed nothing has no log."""
-    if not log.exists():
-        return []
-    with log.open("rb") as file:
-        if file.seek(max(log.stat().st_size - _TAIL, 0)):
-            file.readline()
-        return [line for line in parse(file.read()) if line.text.strip()]
 
 
 def last_printed(log: Path) -> bytes:

@@ -20,19 +20,18 @@ from hcrt.schedule.records import (
     Stopped,
 )
 from hcrt.schedule.state import JobEntry, RunState, counted
-from hcrt.store.logs import Line, last_printed, tail
+from hcrt.store.excerpt import last_output
+from hcrt.store.logs import Line, last_printed
 from hcrt.store.rundir import RunDirectory
 
 END_STATES: tuple[str, ...] = get_args(EndState)
 FAILED_STATES = ("failed", "timeout")
 STATES = ("running", "moving", "queued", *END_STATES)
+REOPENED = "by hcrt resume --failed"  # The journal gives no reason for that.
 
 # Control codes, line separators, the marks that reorder text, and bytes that were not UTF-8.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# A crashed Python prints its stack with the user's frames first, and ends it with lines like these.
-_CRASH_NOISE = re.compile(
-    rb'Extension modules: |  File "(<frozen runpy>|.*/hcrt/(worker|node)/\w+\.py)", line \d+ in '
-)
+_LONGEST_PAGE_TEXT = 2000
 
 
 def printable(text: str | bytes, keep: str = "") -> str:
@@ -50,6 +49,10 @@ def printable(text: str | bytes, keep: str = "") -> str:
 
 def shorten(text: str, room: int) -> str:
     return text if len(text) <= room else text[: room - 3] + "..."
+
+
+def page_text(text: str) -> str:
+    return shorten(printable(text, keep="\n"), _LONGEST_PAGE_TEXT)
 
 
 def span(seconds: float) -> str:
@@ -77,7 +80,7 @@ def label(job: JobEntry) -> str:
 
 
 def headline(reason: str) -> str:
-    """The first line of a reason, which may go on with a traceback."""
+    """Return the first line of a reason, which may go on with a traceback."""
     return reason.strip().partition("\n")[0]
 
 
@@ -92,13 +95,15 @@ def shown(line: Line, *, with_rank: bool) -> list[str]:
 
 
 def last_words(rundir: RunDirectory, job: JobEntry, count: int) -> list[str]:
-    lines = [line for line in tail(rundir.log(job.id)) if not _CRASH_NOISE.match(line.text)][-count:]
-    texts = [text for line in lines for text in shown(line, with_rank=job.options.ranks > 1)]
-    return [shorten(text, 200) for text in texts[-count:]]
+    """Return a job's last lines as they are safe to show. Those of a failed job are the blamed rank's."""
+    lines = last_output(rundir.log(job.id), job.note, count)
+    # Of the lines that carriage returns drew over one another, a terminal would have kept the last.
+    drawn = (line._replace(text=line.text.rstrip().splitlines()[-1]) for line in lines)
+    return [shorten(shown(line, with_rank=job.options.ranks > 1)[0], 200) for line in drawn]
 
 
 def printed(rundir: RunDirectory, job: JobEntry) -> str:
-    """What stands for a command's result: the last line that it printed."""
+    """Return the last line that a command printed, which stands for its result."""
     ran = isinstance(job.task, Command) and job.attempts
     return last_printed(rundir.log(job.id)).decode(errors="backslashreplace") if ran else ""
 
@@ -110,7 +115,7 @@ def faulty_links(run_state: RunState) -> str:
 
 
 def news(run_state: RunState, record: Record) -> str:
-    """Tell the record that the state has just taken in, or return "" if it is not worth telling."""
+    """Describe the record that was last applied to the state, or return "" if it is not worth a line."""
     match record:
         case Launched():
             machines = counted(len({site.machine for site in record.sites}), "machine")
@@ -124,11 +129,11 @@ def news(run_state: RunState, record: Record) -> str:
             return f"faulty links: {shorten(faulty_links(run_state), 200) or 'none any more'}"
         case Started() | Moving() | Moved() | Stayed() | Requeued() | Ended():
             job = run_state.jobs[record.id]
-            return f"{label(job)} {_deed(job, record)}"
+            return f"{label(job)} {_job_news(job, record)}"
     return ""
 
 
-def _deed(job: JobEntry, record: Record) -> str:
+def _job_news(job: JobEntry, record: Record) -> str:
     note = shorten(headline(job.note), 200)
     match record:
         case Started():
@@ -140,7 +145,7 @@ def _deed(job: JobEntry, record: Record) -> str:
         case Stayed():
             return note
         case Requeued():
-            return f"is queued again: {note}"
+            return f"is queued again: {note or REOPENED}"
         case Ended(state="done"):
             return f"done in {elapsed(job, record.time)}"
     return f"{'timed out' if job.state == 'timeout' else job.state}: {note}"
