@@ -5,6 +5,8 @@ A ratio above 1 means that hcrt is ahead, and targets are judged against the bes
 """
 
 import importlib.util
+import os
+import shutil
 import statistics
 import sys
 from collections.abc import Callable
@@ -26,6 +28,8 @@ class Contender:
     listens: bool = False  # On every interface, and runs the code that it is sent.
 
     def obstacle(self):
+        if self.package == "parallel" and not shutil.which("parallel"):
+            return "it is not installed (it is Debian's package parallel)"
         if self.listens and not importlib.util.find_spec(self.package):
             return "it is not installed (run launch/install mpich,bench)"
         if self.listens and not can_isolate():
@@ -46,14 +50,16 @@ class Row:
     trial: str
     peers: list[Contender]
     lead: float | None = None  # The ratio to reach.
-    limit: float | None = None  # Or the figure to stay under.
+    limit: float | None = None  # Or the figure to stay under, or for a percentage to reach.
     nodes: int = 8
     args: tuple = ()
 
     def ratio(self, ours, theirs):
-        return ours / theirs if self.unit == "jobs/s" else theirs / ours
+        return ours / theirs if self.unit in ("jobs/s", "%") else theirs / ours
 
     def verdict(self, ours, theirs):
+        if self.limit and self.unit == "%":
+            return f"target {self.limit:g}%: {'met' if ours >= self.limit else 'MISSED'}"
         if self.limit:
             return f"target under {self.limit:g}: {'met' if ours < self.limit else 'MISSED'}"
         if not theirs:
@@ -86,21 +92,38 @@ MPIEXEC = Contender("mpiexec", "mpiexec")
 # The network module that hcrt chooses on one machine starts sooner, so MPI's other users get it too.
 QUICK_FUTURES = futures(", ofi", OFI)
 QUICK_MPIEXEC = Contender("mpiexec, ofi", "mpiexec", env=OFI)
+HYPERQUEUE = Contender("HyperQueue", "hyperqueue", env=OFI, listens=True)
+PARSL = Contender("Parsl's MPIExecutor", "parsl", env=OFI, listens=True)
+PARALLEL = Contender("GNU parallel", "parallel", env=OFI)
 
+CORES = len(os.sched_getaffinity(0))
+RUNNERS = [HYPERQUEUE, PARSL, PARALLEL]
 GANGS = [FUTURES, SPINNING, EXECUTORLIB]
 STARTERS = [QUICK_FUTURES, FUTURES, EXECUTORLIB, CHARM]
 
 
+def busy(seconds, **target):
+    title = f"Jobs of 1 and 2 ranks that compute for {seconds:g} s, as a share of the ideal"
+    return Row(title, "%", "allreduce", GANGS + RUNNERS, nodes=CORES, args=([1, 2], seconds), **target)
+
+
 ROWS = {
-    "noop": Row("No-op jobs through submit", "jobs/s", "noop", [*GANGS, CHARM], 3),
-    "allreduce": Row("4-rank jobs, one allreduce each", "jobs/s", "allreduce", GANGS, 3, args=([4],)),
-    "mixed": Row("The same, sizes 1, 2, 4 and 8", "jobs/s", "allreduce", GANGS, 3, args=([1, 2, 4, 8],)),
+    "noop": Row("No-op jobs through submit", "jobs/s", "noop", [*GANGS, CHARM], 5),
+    "allreduce": Row("4-rank jobs, one allreduce each", "jobs/s", "allreduce", GANGS, 4, args=([4],)),
+    "mixed": Row("The same, sizes 1, 2, 4 and 8", "jobs/s", "allreduce", GANGS, 5, args=([1, 2, 4, 8],)),
     "round-trip": Row("One job at a time, round trip", "ms", "round_trip", [*GANGS, CHARM], 1),
-    "scripts": Row("Fresh 4-rank numpy scripts", "jobs/s", "scripts", [MPIEXEC, QUICK_MPIEXEC], 5),
+    "scripts": Row("Fresh 4-rank numpy scripts", "jobs/s", "scripts", [MPIEXEC, QUICK_MPIEXEC, *RUNNERS], 5),
+    "plain": Row("Plain programs (/bin/true)", "jobs/s", "plain", RUNNERS, 2),
+    "busy-1ms": busy(0.001, lead=1),
+    "busy-100ms": busy(0.1, limit=95),
+    "busy-2s": busy(2, limit=95),
     "array": Row("64 MiB array to a job and back", "ms", "array", [FUTURES, PICKLE_5, EXECUTORLIB], 3),
     "start-8": Row("Start to first result", "s", "start", STARTERS, 1),
-    "start-16": Row("Start to first result", "s", "start", STARTERS, 1, nodes=16),
-    "move": Row("Pause to move 64 MiB one hop", "ms", "move", [CHARM_PAIR], 2),
+    "start-16": Row("Start to first result", "s", "start", STARTERS, 1.5, nodes=16),
+    "start-64": Row("Start to first result", "s", "start", [QUICK_FUTURES, EXECUTORLIB, CHARM], 3, nodes=64),
+    "start-128": Row("Start to first result", "s", "start", [], limit=1.5, nodes=128),
+    "memory-128": Row("Memory of a node", "MiB", "node_memory", [], limit=10, nodes=128),
+    "move": Row("Pause to move 64 MiB one hop", "ms", "move", [CHARM_PAIR], 2.5),
     "move-far": Row("The same, three hops", "ms", "move", [], args=(1, 3)),
     "move-4": Row("Pause to move 4 modules of 64 MiB one hop", "ms", "move", [], args=(4,)),
     "move-8": Row("Pause to move 8 modules of 64 MiB one hop", "ms", "move", [], nodes=16, args=(8,)),
@@ -131,7 +154,7 @@ def compare(row, repeats, scale):
             continue
         ratio = f"{row.ratio(ours, medians[label]):.2f}x" if ours and label != HCRT.label else ""
         print(f"  {label:28}{figure(medians[label]):>9} {row.unit:7}{ratio:>8}  {spread(values)}".rstrip())
-    if ours and row.peers:
+    if ours and (row.peers or row.limit):
         print(f"  {row.verdict(ours, [value for label, value in medians.items() if label != HCRT.label])}")
     return len(notes) == skipped
 

@@ -80,7 +80,7 @@ def crews():
 
     def a_node():
         time.sleep(0.5)  # For the workers of retired crews to end.
-        return launch_mib() / cube.size
+        return sum(each.memory_full_info().pss for each in psutil.Process().children(True)) / cube.size / MIB
 
     with hcrt.Cube(8) as cube:
         no_ops(cube, 1)
@@ -95,10 +95,6 @@ def crews():
                         results([pool.submit(jobs.total, 1) for _ in range(8 // size)]), [size] * (8 // size)
                     )
             yield f"after jobs of 4 sizes in {kinds} more environments", a_node(), "MiB"
-
-
-def launch_mib():
-    return sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True)) / MIB
 
 
 def _parts(cube):

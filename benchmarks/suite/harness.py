@@ -110,7 +110,7 @@ def _kill(process):
 
 def _setting():
     versions = [f"Python {platform.python_version()}"]
-    for package in ("hcrt", "mpich", "mpi4py", "numpy", "executorlib", "charm4py"):
+    for package in ("hcrt", "mpich", "mpi4py", "numpy", "executorlib", "charm4py", "hyperqueue", "parsl"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]

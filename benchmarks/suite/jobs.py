@@ -16,9 +16,17 @@ def linger(seconds):
     return os.getpid()
 
 
-def total(value):
+def compute(seconds):
+    """Use this much processor time, which a contender cannot shorten by running more ranks than cores."""
+    end = seconds and time.thread_time() + seconds
+    while seconds and time.thread_time() < end:
+        pass
+
+
+def total(value, seconds=0):
     from mpi4py import MPI
 
+    compute(seconds)
     return MPI.COMM_WORLD.allreduce(value)
 
 

@@ -18,17 +18,19 @@ def open_pool(workers, ranks=1):
     )
 
 
-def allreduce(nodes, sizes):
+def allreduce(nodes, sizes, seconds=0):
     """A pool has one size. So mixed sizes get a pool each, even though that takes more ranks than `nodes`."""
 
-    def run(order):
-        values = workloads.results([pools[size].submit(jobs.total, i) for i, size in enumerate(order)])
+    def run(order, seconds):
+        values = workloads.results(
+            [pools[size].submit(jobs.total, i, seconds) for i, size in enumerate(order)]
+        )
         return [value[0] if size > 1 else value for value, size in zip(values, order, strict=True)]
 
     with ExitStack() as stack:
         share = nodes // len(sizes)
         pools = {size: stack.enter_context(open_pool(max(share // size, 1), size)) for size in sizes}
-        return workloads.allreduces(run, sizes)
+        return workloads.allreduces(run, sizes, nodes, seconds)
 
 
 if __name__ == "__main__":

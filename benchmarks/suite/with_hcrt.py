@@ -7,21 +7,33 @@ from pathlib import Path
 
 import hcrt
 from suite import jobs, workloads
-from suite.trial import BIN, check, scaled, serve, timed
+from suite.trial import BIN, check, processes, rate, scaled, serve, timed
 
 
-def allreduce_rate(cube, sizes):
+def allreduce_rate(cube, sizes, seconds=0):
     pools = {size: cube.options(ranks=size) for size in sizes}
 
-    def run(order):
-        return workloads.results([pools[size].submit(jobs.total, i) for i, size in enumerate(order)])
+    def run(order, seconds):
+        return workloads.results([pools[size].submit(jobs.total, i, seconds) for i, size in enumerate(order)])
 
-    return workloads.allreduces(run, sizes)
+    return workloads.allreduces(run, sizes, cube.size, seconds)
 
 
-def allreduce(nodes, sizes):
+def allreduce(nodes, sizes, seconds=0):
     with hcrt.Cube(nodes) as cube:
-        return allreduce_rate(cube, sizes)
+        return allreduce_rate(cube, sizes, seconds)
+
+
+def plain(nodes):
+    with hcrt.Cube(nodes) as cube:
+        return rate(lambda count: workloads.results([cube.run(["/bin/true"]) for _ in range(count)]), 1)
+
+
+def node_memory(nodes):
+    """Return a node's share of the launch's memory. Shared pages count in part (PSS)."""
+    with hcrt.Cube(nodes) as cube:
+        workloads.no_ops(cube, 1)
+        return sum(process.memory_full_info().pss for process in processes()[1:]) / nodes / 2**20
 
 
 def cli(*words, code=0):

@@ -31,15 +31,22 @@ def round_trip_ms(pool):
     return 1e3 / rate(one_by_one, 0.3)
 
 
-def allreduces(run, sizes):
-    """Return the rate of `run`, which takes a size for each job, and gives job i `total(i)` to do."""
+def allreduces(run, sizes, nodes=None, seconds=0):
+    """Return the rate of `run(order, seconds)`, whose job i is `total(i, seconds)` on order[i] ranks.
 
-    def shuffled(count):
+    For jobs that last some seconds, return instead the ideal makespan as a percentage of the real one.
+    """
+
+    def shuffled(count, seconds=0):
         order = sizes * (count // len(sizes)) + sizes[: count % len(sizes)]
         random.Random(0).shuffle(order)
-        check(run(order), [number * size for number, size in enumerate(order)])
+        check(run(order, seconds), [number * size for number, size in enumerate(order)])
 
-    return rate(shuffled)
+    if not seconds:
+        return rate(shuffled)
+    affordable = rate(shuffled, 0.2)  # This warms up too.
+    rounds = nodes * max(round(min(1 / seconds, affordable) / 2), 1)
+    return 100 * rounds * sum(sizes) * seconds / nodes / timed(shuffled, rounds * len(sizes), seconds)
 
 
 def median_pause(reports):

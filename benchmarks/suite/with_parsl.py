@@ -1,0 +1,47 @@
+"""Parsl's MPIExecutor. It hands out a batch system's whole machines, so each core is listed as one."""
+
+import os
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+
+import parsl
+from parsl.executors import MPIExecutor
+from parsl.launchers import SimpleLauncher
+from parsl.providers import LocalProvider
+
+from suite.programs import launched, on_runners
+from suite.trial import serve
+
+
+@parsl.bash_app
+def command(line, stdout=None, parsl_resource_specification=None):
+    return "unset PBS_NODEFILE; " + line
+
+
+@contextmanager
+def open_runner(nodes):
+    def run(jobs, capture):
+        files = [Path(f"{number}.out") for number in range(len(jobs))]
+        futures = [
+            command(
+                shlex.join(launched(ranks, words)),
+                stdout=(str(file), "w") if capture else None,
+                parsl_resource_specification={"num_nodes": ranks, "ranks_per_node": 1},
+            )
+            for (ranks, words), file in zip(jobs, files, strict=True)
+        ]
+        for future in futures:
+            future.result()
+        return capture and [file.read_text() for file in files]
+
+    Path("machines").write_text("localhost\n" * nodes)
+    os.environ["PBS_NODEFILE"] = os.path.abspath("machines")
+    provider = LocalProvider(launcher=SimpleLauncher())
+    executor = MPIExecutor(address="127.0.0.1", max_workers_per_block=nodes, provider=provider)
+    with parsl.load(parsl.Config([executor], initialize_logging=False)):
+        yield run
+
+
+if __name__ == "__main__":
+    serve(on_runners(open_runner))
