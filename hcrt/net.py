@@ -130,7 +130,8 @@ def _mailbox() -> Mailbox:
         raise Refused("hcrt.net works only in a job: a function, or a script run by hcrt's own Python")
     if threading.current_thread() is not threading.main_thread():
         raise Refused("hcrt.net works only in a job's main thread")
-    return link.current.progress.open_mailbox()
+    mailbox: Mailbox = link.current.progress.open_mailbox()
+    return mailbox
 
 
 def _number(value: Any, rule: str) -> int:

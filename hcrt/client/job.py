@@ -1,13 +1,20 @@
 """The handles that a cube gives out: a job's future, and a shared object."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    from hcrt.client.client import Client
+from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+
+
+class JobOwner(Protocol):
+    """What a future needs of the client that submitted its job."""
+
+    def catch_up(self) -> None: ...
+
+    def cancel(self, jobs: Sequence["Job[Any]"], running: bool) -> None: ...
+
+    def call_back(self, callback: Callable[["Job[Any]"], object], job: Any) -> None: ...
 
 
 class Job(Future[T]):
@@ -20,7 +27,7 @@ class Job(Future[T]):
     keeps: object = None  # What must stay alive until the job has ended.
     _values: list[T]
 
-    def __init__(self, client: "Client", executor: object) -> None:
+    def __init__(self, client: JobOwner, executor: object) -> None:
         super().__init__()
         self.client = client
         self.executor = executor
@@ -74,9 +81,9 @@ class Job(Future[T]):
 
 
 class Shared:
-    """An object that every node has a copy of, until this handle is dropped. A job receives the object."""
+    """An object that every machine has a copy of, until this handle is dropped. A job receives the object."""
 
-    def __init__(self, client: "Client", id: int) -> None:
+    def __init__(self, client: object, id: int) -> None:
         self.client = client
         self.id = id
 

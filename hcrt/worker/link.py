@@ -7,7 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hcrt.wire import page as slots
 from hcrt.wire.agent import WORKER_FDS, Setup
@@ -16,9 +16,6 @@ from hcrt.wire.channel import Channel
 from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, NodeCommand
 from hcrt.wire.mail import ForWorker
 from hcrt.wire.requests import Message
-
-if TYPE_CHECKING:
-    from hcrt.worker.progress import LoopProgress
 
 _LONGEST_NAP = 0.02
 
@@ -33,7 +30,7 @@ class Link:
         self.setup: Setup = self._channel.receive()[0]
         self.page = slots.map_page(WORKER_FDS.page)
         self.hold = HoldAt(self.setup.crew, 0, NEVER)  # The latest such command.
-        self.progress: LoopProgress | None = None  # Of the job that is running.
+        self.progress: Any = None  # The running job's `LoopProgress`, which is built on this link.
         self.mail: deque[tuple[ForWorker, list[Blob]]] = deque()  # Not yet looked at.
         os.register_at_fork(after_in_child=_disown)
 

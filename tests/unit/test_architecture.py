@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import networkx
 import pytest
 
 from tests.helpers.paths import ROOT
@@ -49,6 +50,18 @@ def test_imports_point_one_way(part):
     allowed = MAY_IMPORT[part] | {part, "errors"}
     ours = [(path, name) for path, name in imports(part) if name.startswith("hcrt.")]
     assert [(path.name, name) for path, name in ours if name.split(".")[1] not in allowed] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = networkx.DiGraph()
+    for part in MAY_IMPORT:
+        for path, name in imports(part):
+            if imported := files.get(name) or files.get(name.rpartition(".")[0]):
+                graph.add_edge(str(path.relative_to(PACKAGE)), str(imported.relative_to(PACKAGE)))
+    assert len(graph) > len(files) // 2
+    assert [files for files in networkx.strongly_connected_components(graph) if len(files) > 1] == []
 
 
 @pytest.mark.parametrize("part", ["topology", "schedule"])
