@@ -10,12 +10,13 @@ import time
 
 from suite.trial import BIN
 
-from hcrt.fabric.environment import MPI_ENVIRONMENT
+from hcrt.fabric.environment import mpi_environment
 from hcrt.topology.disjoint import disjoint_paths
 from hcrt.topology.faults import Faults
 from hcrt.topology.network import parse_network
 from hcrt.wire.blob import Blob
 from hcrt.wire.loop import Loop
+from hcrt.wire.system import mpi_library
 
 SIZE = 64 << 20
 
@@ -144,5 +145,7 @@ if __name__ == "__main__":
     else:
         for size in LAUNCHES:
             command = [BIN / "mpiexec", "-n", size, sys.executable, __file__, size]
-            subprocess.run(command, env=MPI_ENVIRONMENT | dict(os.environ), check=True, timeout=300)
+            subprocess.run(
+                command, env=mpi_environment(16, mpi_library()) | dict(os.environ), check=True, timeout=300
+            )
         path_sets()

@@ -31,7 +31,7 @@ def load_mpi(local_ranks: int, size: int) -> None:
     for name in [name for name in env if name.startswith(("PMI_", "PMIX_", "MPI_LOCAL"))]:  # The launcher's.
         del env[name]
     env.update(network_settings(env, local_ranks == size, system.has_loopback_network()), PMI_SIZE=str(size))
-    for name, value in mpi_environment(local_ranks).items():
+    for name, value in mpi_environment(local_ranks, system.mpi_library()).items():
         env.setdefault(name, value)
     mpi4py.rc(initialize=False, finalize=False)
     for module in ("hcrt.host.host", "hcrt.node.node"):

@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from hcrt.fabric.environment import MPI_ENVIRONMENT
+from hcrt.fabric.environment import mpi_environment
+from hcrt.wire.system import mpi_library
 
 
 def pytest_configure(config):
     if config.getoption("--with-mpi"):
-        os.environ.update(MPI_ENVIRONMENT | dict(os.environ))
+        os.environ.update(mpi_environment(16, mpi_library()) | dict(os.environ))
 
 
 @pytest.fixture(scope="session")

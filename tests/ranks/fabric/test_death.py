@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from hcrt.fabric.environment import MPI_ENVIRONMENT
+from hcrt.fabric.environment import mpi_environment
+from hcrt.wire.system import mpi_library
 from tests.helpers.paths import ROOT
 
 
@@ -15,7 +16,7 @@ def test_a_sender_killed_in_mid_message_takes_nobody_with_it(cross_memory_attach
     run = subprocess.run(
         [mpiexec, "-disable-auto-cleanup", "-n", "3", sys.executable, "-m", "tests.helpers.dying_sender"],
         env=os.environ
-        | MPI_ENVIRONMENT
+        | mpi_environment(16, mpi_library())
         | {"MPIR_CVAR_CH4_CMA_ENABLE": cross_memory_attach, "MPIEXEC_TIMEOUT": "60"},
         cwd=ROOT,
         capture_output=True,
