@@ -23,7 +23,7 @@ from hcrt.wire import page as slots
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import Assignment, Batch, Outcome, Report, Returned, spool
 from hcrt.wire.requests import Payload
-from hcrt.worker import generators, leftovers, sources, unfinished
+from hcrt.worker import generators, leftovers, purity, sources, unfinished
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.flags import FlagBarrier
 from hcrt.worker.link import Link, live_mpi
@@ -44,6 +44,7 @@ class Worker:
         self._marker = generators.Marker()
         self._barrier: FlagBarrier | None = None
         self._finalise_at_exit = False
+        self._was_pure = False  # Whether the last job is known to have left the process as it was.
         sys.path[:] = dict.fromkeys([*setup.path, *sys.path])
         sys.argv[:] = [""]
         sources.forget_shadowed(setup.path)
@@ -98,16 +99,20 @@ class Worker:
         outcome = Outcome(assignment.job, began, began, b"")
         doing = "raised"
         try:
+            self._was_pure = False
             self._unfinished.begin()
             self._process.enter(assignment, cwd)
             function, args, kwargs = _open(assignment, shares)
+            self._was_pure = purity.is_pure(function, args, kwargs)
             node.progress = progress = LoopProgress(node, snapshot, self._marker.mark)
             if "iterate" in getattr(getattr(function, "__code__", None), "co_names", ()):
                 progress.expect_loop()
             try:
                 value = function(*args, **kwargs)
             finally:
-                self._process.cancel_timers()
+                self._was_pure &= not self._process.has_imported
+                if not self._was_pure:
+                    self._process.cancel_timers()
                 if os.getpid() == self._pid:
                     progress.close()
             del function, args, kwargs
@@ -137,14 +142,16 @@ class Worker:
         if outcome.error:  # Peers may be waiting for this rank, so the failure must not wait for them.
             must_exit = self._setup.size == 1 and not unfinished.could_delay_exit()
         else:
-            must_exit = not self._setup.reusable or self._unfinished.exists(outcome.ended - outcome.began)
+            seconds = outcome.ended - outcome.began
+            must_exit = not self._setup.reusable or (not self._was_pure and self._unfinished.exists(seconds))
         if must_exit:
             if self._setup.size > 1:
                 self._node.send(Returned(crew))
             if barrier:
                 barrier.wait(True)
             self._exit(data, blobs)
-        self._streams.restore()
+        if not self._was_pure:
+            self._streams.restore()
         self._streams.await_reader()
         self._node.page[slots.SINCE] = 0
         if blobs or outcome.error or not self._node.spool(data):
@@ -192,7 +199,8 @@ class Worker:
         return pickles.dumps((self._setup.rank, text, pickled))
 
     def _left_nothing_behind(self, count_communicators: bool) -> bool:
-        if not (self._process.restore() and self._streams.are_intact()):
+        pure = self._was_pure
+        if not (pure or (self._process.restore() and self._streams.are_intact())):
             return False
         if "mpi4py.MPI" not in sys.modules:
             return True
@@ -200,7 +208,9 @@ class Worker:
             return False
         check = leftovers.of(mpi)
         return (
-            check.is_clean() and not check.has_buffer() and not (count_communicators and check.is_crowded())
+            check.is_clean()
+            and (pure or not check.has_buffer())
+            and not (count_communicators and check.is_crowded())
         )
 
 

@@ -4,7 +4,6 @@ A module of the user's own is first tried out by `trial.py`. What any module tak
 imported is noted, and a job that would give it something else gets a new Python instead of a fork.
 """
 
-import atexit
 import contextlib
 import ctypes
 import gc
@@ -21,6 +20,7 @@ from functools import partial
 
 from hcrt.worker import sources
 from hcrt.worker.spies import paths_used, spy, variables_read
+from hcrt.worker.teardown import Teardown
 
 # Variables that Python, the loader, or compiled libraries read as they are loaded.
 _READ_AT_START = re.compile(
@@ -92,7 +92,7 @@ def suits(env: Mapping[str, str], cwd: str, script: Sequence[str]) -> bool:
 
 def after_fork() -> None:
     """Finish a new worker, once it has its job's descriptors, folder and variables."""
-    atexit.register(gc.unfreeze)  # Or what the frozen objects refer to would never be finalised.
+    Teardown(inherits_foreign_code=bool(_imports.effects))
     for effect in _imports.effects:
         effect()
 

@@ -39,7 +39,8 @@ class ProcessState:
         self._share_entries()
         self._clean = self._read()
         self._cwd = ""
-        self._spoiled = False
+        self.has_imported = False  # Whether the latest job has.
+        self._spoiled = False  # Whether an import has done what the next job's would have to do again.
         self._watch_imports()
 
     def enter(self, assignment: Assignment, cwd: str) -> None:
@@ -50,7 +51,7 @@ class ProcessState:
             self._set_variable(b"HCRT_ATTEMPT", assignment.attempt)
             self._set_variable(b"HCRT_RESUMED", assignment.resumes)
         warnings._filters_mutated()  # type: ignore[attr-defined]  # Or a warning is shown to one job only.
-        self._cwd = cwd
+        self._cwd, self.has_imported = cwd, False
         try:
             os.chdir(cwd)
         except FileNotFoundError:
@@ -118,6 +119,7 @@ class ProcessState:
 
     def _after_import(self, before: "_BeforeImport | None") -> None:
         """Make what an import has changed part of the clean state, unless the next job must import anew."""
+        self.has_imported = True
         try:
             assert before
             self._settings = self._own | settings.of_libraries()
