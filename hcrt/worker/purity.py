@@ -16,7 +16,9 @@ import numpy as np
 
 from hcrt.wire.pickles import PLAIN
 
-_MODULES = frozenset({"math", "numpy", "mpi4py", "mpi4py.MPI"})
+_MODULES = frozenset(
+    {"math", "random", "time", "os", "numpy", "numpy.random", "mpi4py", "mpi4py.MPI", "hcrt"}
+)
 _BUILTINS = frozenset(
     getattr(builtins, name)
     for name in """abs all any bool complex dict divmod enumerate float int len list max min pow range
@@ -27,13 +29,15 @@ _ATTRIBUTES = frozenset(
     | {name for name, value in vars(np).items() if isinstance(value, np.ufunc)}
     | set(
         """T arange array dot empty full linspace max mean min ones reshape shape std sum zeros
+        linalg norm solve random default_rng rand randn normal uniform gauss integers randint choice
+        time perf_counter monotonic sleep getpid here job node
         MPI COMM_WORLD rank size Get_rank Get_size SUM MAX MIN IN_PLACE send recv sendrecv Send Recv Sendrecv
         barrier bcast reduce allreduce gather allgather scatter alltoall
         Barrier Bcast Reduce Allreduce Gather Allgather Scatter Alltoall""".split()  # noqa: SIM905
     )
 ) - {"format", "format_map"}  # Those look up attributes.
 _READS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"})
-_DEPTH = 3
+_DEPTH, _MOST_ITEMS = 3, 100
 
 
 def is_pure(function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
@@ -52,6 +56,8 @@ def _is_harmless(value: Any, depth: int) -> bool:
         return value.__name__ in _MODULES
     if kind is BuiltinFunctionType or kind is type:
         return value in _BUILTINS or getattr(value, "__self__", None) is math
+    if kind is tuple or kind is list:
+        return len(value) <= _MOST_ITEMS and PLAIN.issuperset(map(type, value))
     if kind is np.ndarray:
         return not value.dtype.hasobject
     return kind in PLAIN or value is getattr(sys.modules.get("mpi4py.MPI"), "COMM_WORLD", None)
@@ -59,7 +65,14 @@ def _is_harmless(value: Any, depth: int) -> bool:
 
 def _is_pure_function(function: FunctionType, depth: int) -> bool:
     names = _globals_of(function.__code__)
-    if names is None or function.__closure__ or function.__kwdefaults__:
+    if names is None or function.__kwdefaults__:
+        return False
+    try:
+        if function.__closure__ and not all(
+            _is_harmless(cell.cell_contents, depth) for cell in function.__closure__
+        ):
+            return False
+    except ValueError:  # A variable that has no value yet.
         return False
     scope = function.__globals__
     for name in names:
