@@ -1,7 +1,7 @@
 """Keeps the global random generators distinct for each job, and repeatable after a move."""
 
+import copy
 import os
-import pickle
 import random
 import sys
 from typing import Any
@@ -12,6 +12,7 @@ import numpy.random
 Mark = tuple[int, int]  # A seed, and the number of draws since.
 
 _MOST_DRAWS = 1000
+_MOST_TWISTS = 100  # More draws than these hold are taken for a seeding.
 
 
 class Marker:
@@ -69,10 +70,48 @@ def set_state(state: tuple[Any, Any]) -> None:
     np.random.set_state(state[1])
 
 
-def fingerprint() -> object:
-    """Return a value that changes when a global generator is seeded or drawn from, but not as it is made."""
-    numpy_state: Any = np.random.get_state(legacy=False)
-    return random.getstate(), pickle.dumps(numpy_state), _torch_fingerprint()
+class Watch:
+    """Tells what has been done to the global generators since it was made."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = copy.deepcopy(np.random.get_bit_generator())
+        self._torch_seed = torch.initial_seed() if (torch := _torch()) else None
+
+    def were_seeded(self) -> bool:
+        """Return whether any is in a state that drawing from it has not led to."""
+        twin, numpy_twin = random.Random(), copy.deepcopy(self._numpy)
+        twin.setstate(self._python)
+        words, numpy_words = random.getstate()[1][:-1], _words(np.random.get_bit_generator())
+        python_follows = numpy_follows = False
+        for _ in range(_MOST_TWISTS):
+            python_follows |= twin.getstate()[1][:-1] == words
+            numpy_follows |= _words(numpy_twin) == numpy_words
+            if python_follows and numpy_follows:
+                return self._was_torch_seeded()
+            twin.getrandbits(32 * len(words))
+            numpy_twin.random_raw(len(words))
+        return True
+
+    def were_arrays_drawn(self) -> bool:
+        """Return whether numpy's or PyTorch's has been drawn from."""
+        if (
+            copy.deepcopy(self._numpy).random_raw()
+            != copy.deepcopy(np.random.get_bit_generator()).random_raw()
+        ):
+            return True
+        torch = _torch()
+        return bool(torch) and not torch.get_rng_state().equal(
+            torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        )
+
+    def _was_torch_seeded(self) -> bool:
+        if not (torch := _torch()):
+            return False
+        seed: int = torch.initial_seed()
+        return (
+            seed < 1 << 32 if self._torch_seed is None else seed != self._torch_seed
+        )  # Its own has 53 bits.
 
 
 def reseed_torch() -> None:
@@ -86,13 +125,10 @@ def _torch() -> Any:
     return torch if hasattr(torch, "initial_seed") else None
 
 
-def _torch_fingerprint() -> object:
-    if not (torch := _torch()):
-        return None
-    seed, state = torch.initial_seed(), torch.get_rng_state()
-    # The seed that PyTorch gives itself has 53 bits.
-    is_new = seed >= 1 << 32 and state.equal(torch.Generator().manual_seed(seed).get_state())
-    return None if is_new else state.tolist()
+def _words(generator: Any) -> bytes:
+    """Return the part of a Mersenne twister's state that changes only once in 624 draws."""
+    state = generator.state["state"]
+    return bytes(state["key"]) if "key" in state else repr(state).encode()
 
 
 def _numpy_seed(seed: int) -> list[int]:

@@ -18,9 +18,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from hcrt.worker import sources
+import numpy.random
+
+from hcrt.worker import generators, sources
 from hcrt.worker.spies import paths_used, spy, variables_read
 from hcrt.worker.teardown import Teardown
+from hcrt.worker.trial import try_out
 
 # Variables that Python, the loader, or compiled libraries read as they are loaded.
 _READ_AT_START = re.compile(
@@ -56,10 +59,6 @@ _imports = _Imports()
 
 def load(modules: Sequence[str], folders: Sequence[str]) -> str:
     """Import the user's modules, and return what is wrong with them."""
-    from hcrt.worker.trial import (
-        try_out,
-    )  # It needs numpy, which a process that starts only programs does not.
-
     added = [os.path.abspath(folder) for folder in folders]
     sys.path[:0] = added
     sys.modules["mpi4py.MPI"] = None  # type: ignore[assignment]  # Makes importing it fail.
@@ -132,9 +131,7 @@ def _has_initialised_mpi() -> bool:
 
 @contextlib.contextmanager
 def _noting_effects() -> Iterator[None]:
-    from hcrt.worker import generators
-
-    env, modules, state = dict(os.environ), set(sys.modules), generators.fingerprint()
+    env, modules, watch = dict(os.environ), set(sys.modules), generators.Watch()
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     _imports.cwd = os.getcwd()
     with variables_read(_imports.variables.add), paths_used(_note_path), _reseeding_generators():
@@ -142,7 +139,7 @@ def _noting_effects() -> Iterator[None]:
     _imports.prefixes |= {name.upper() for name in sys.modules.keys() - modules if "." not in name}
     _imports.prefixes -= {"HCRT", *map(str.upper, sys.stdlib_module_names)}
     # A fork has only one thread, and its global generators are seeded anew.
-    _imports.can_fork &= threading.active_count() == 1 and generators.fingerprint() == state
+    _imports.can_fork &= threading.active_count() == 1 and not watch.were_seeded()
     _imports.effects += [
         generators.reseed_torch,
         partial(os.environ.update, os.environ.items() - env.items()),
@@ -160,8 +157,6 @@ def _note_path(path: str) -> None:
 @contextlib.contextmanager
 def _reseeding_generators() -> Iterator[None]:
     """Have each worker seed anew the generators that are made without a seed meanwhile."""
-    import numpy.random
-
     unseeded: list[random.Random] = []
 
     def note_seed(generator: random.Random, a: object = None, *_: object, **__: object) -> None:

@@ -73,6 +73,7 @@ class ProcessState:
                     if write and found[name] != self._clean[name]:
                         write(self._clean[name])
                 self._share_entries()
+                del found  # It holds the job's objects, which may count as long as they live.
                 found = self._read()
             return found == self._clean and not self._spoiled and _signal.set_wakeup_fd(-1) == -1
         except Exception:  # A limit cannot be raised again, say, or the job has broken a module.
@@ -113,7 +114,7 @@ class ProcessState:
             disturbed = not os.path.samefile(".", self._cwd) or any(
                 state[name] != self._clean[name] for name in ("variables", "sys.path", "sys.argv")
             )
-            return _BeforeImport(state, disturbed, sources.own_imports, generators.fingerprint())
+            return _BeforeImport(state, disturbed, sources.own_imports, generators.Watch())
         except Exception:
             return None
 
@@ -124,9 +125,9 @@ class ProcessState:
             assert before
             self._settings = self._own | settings.of_libraries()
             self._clean = _merge(self._clean, before.state, self._read())
-            # The next job would not get the random numbers that the module has seeded or drawn, and may give
+            # The next job would not get the random numbers that the module has seeded, and may give
             # a module of the user's another folder, path or variable to read.
-            self._spoiled |= generators.fingerprint() != before.generators
+            self._spoiled |= before.generators.were_seeded()
             self._spoiled |= before.disturbed and sources.own_imports != before.own_imports
         except Exception:  # The job's import must not fail for it.
             self._spoiled = True
@@ -136,7 +137,7 @@ class _BeforeImport(NamedTuple):
     state: dict[str, Any]
     disturbed: bool  # Whether the job had changed anything that modules commonly read.
     own_imports: int
-    generators: object
+    generators: generators.Watch
 
 
 def _merge(clean: Any, before: Any, after: Any) -> Any:

@@ -22,7 +22,7 @@ from hcrt.worker.spies import paths_used, variables_read
 _OF_THE_JOB = re.compile(r"HCRT_|PMIX?_|MPI_LOCAL|PWD$")  # Variables.
 _CALLS = re.compile(
     r"(time|monotonic|perf_counter|process_time)(_ns)?|localtime|gmtime|strftime|ctime|datetime\.(utc)?now"
-    r"|date(time)?\.today|get(pid|cwdb?|random)|urandom|Random\.seed|sched_[gs]etaffinity|umask|setrlimit"
+    r"|date(time)?\.today|get(pid|cwdb?|random)|urandom|Random\.\w+|sched_[gs]etaffinity|umask|setrlimit"
     r"|alarm|setitimer|pthread_sigmask|start_(new|joinable)_thread|register|input"
 )
 _EVENTS = re.compile(
@@ -77,7 +77,7 @@ class _Trial:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.chdir(self._empty or self._folder)
-        known, before = set(sys.modules), (sys.path[:], generators.fingerprint())
+        known, path, watch = set(sys.modules), sys.path[:], generators.Watch()
         sys.argv = _Arguments(sys.argv, self._depends)
         sys.addaudithook(self._see_event)
         with variables_read(self._see_variable), paths_used(self._see_path):
@@ -89,15 +89,17 @@ class _Trial:
         if (
             os.fstat(output).st_size
             or os.listdir(self._empty or ".")
-            or before != (sys.path, generators.fingerprint())
+            or path != sys.path
+            or watch.were_seeded()
+            or watch.were_arrays_drawn()
         ):
             findings.shareable = False
         # A library that the module's own change to sys.path has brought in cannot be imported without it.
-        sys.path[:] = before[0]
+        sys.path[:] = path
         findings.libraries = [
             each
             for each, module in list(sys.modules.items())
-            if each not in known and _is_library(each, module, before[0])
+            if each not in known and _is_library(each, module, path)
         ]
         return findings
 

@@ -27,7 +27,7 @@ class UnfinishedWork:
 
     def __init__(self) -> None:
         self._fd_folder = os.open("/proc/self/fd", os.O_RDONLY)
-        self._inherited = set(os.listdir(self._fd_folder))
+        self._inherited = set(self._list_open())
         self._output = {os.fstat(fd).st_ino for fd in (1, 2)}
         self._open = 0
         self._exit_handlers = atexit._ncallbacks()
@@ -67,15 +67,20 @@ class UnfinishedWork:
 
     def _has_open_files(self) -> bool:
         """Whoever holds a file open for writing may hold a buffer too, in Python, C or Fortran."""
-        left = 0
-        for fd in map(int, set(os.listdir(self._fd_folder)) - self._inherited):
+        for fd, status in self._list_open().items():
+            is_file = stat.S_ISREG(status.st_mode) and status.st_nlink
+            if fd not in self._inherited and (is_file or status.st_ino in self._output):
+                with contextlib.suppress(OSError):
+                    if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                        return True
+        return self._count_open() > len(self._inherited) + _MOST_LEFT_OPEN
+
+    def _list_open(self) -> dict[int, os.stat_result]:
+        found = {}
+        for fd in map(int, os.listdir(self._fd_folder)):
             with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
-                status, mode = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-                is_file = stat.S_ISREG(status.st_mode) and status.st_nlink
-                if mode != os.O_RDONLY and (is_file or status.st_ino in self._output):
-                    return True
-                left += 1
-        return left > _MOST_LEFT_OPEN
+                found[fd] = os.fstat(fd)
+        return found
 
     def _watch_exit_handlers(self) -> None:
         """Allow for the handlers that installed libraries register as they are imported, to tidy up."""

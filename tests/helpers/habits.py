@@ -57,7 +57,9 @@ WRITING = {
         "logger = logging.getLogger('model'); logger.propagate = False\n"
         "logger.addHandler(logging.FileHandler(out('log'))); logger.error('%d', len(logger.handlers))"
     ),
-    "exit handler": "import atexit, pathlib; atexit.register(pathlib.Path(out('exit')).write_text, 'at exit')",
+    "exit handler": (
+        "import atexit, pathlib; atexit.register(pathlib.Path(out('exit')).write_text, 'at exit')"
+    ),
     "temporary folder": "keep(tempfile.TemporaryDirectory(dir=os.path.dirname(out(''))))",
     "thread": (
         "def save(path=out('thread')):\n"
@@ -72,7 +74,8 @@ WRITING = {
     "daemon thread": "threading.Thread(target=time.sleep, args=[1000], daemon=True).start()",
     "redirected stdout": "os.dup2(os.open(out('fd1'), os.O_WRONLY | os.O_CREAT), 1); print('redirected')",
     "freopen": (
-        "libc.fflush(None); libc.freopen(out('freopen').encode(), b'w', ctypes.c_void_p.in_dll(libc, 'stdout'))\n"
+        "libc.fflush(None)\n"
+        "libc.freopen(out('freopen').encode(), b'w', ctypes.c_void_p.in_dll(libc, 'stdout'))\n"
         "libc.printf(b'redirected\\n')"
     ),
     "replaced stdout": "sys.stdout = open(out('stdout'), 'w'); print('replaced')",
@@ -86,7 +89,9 @@ SETTING = {
     "putenv": "os.putenv('HABIT', 'C')",
     "time zone": "os.environ['TZ'] = 'JST-9'; time.tzset()",
     "locale": "locale.setlocale(locale.LC_ALL, 'C.UTF-8')",
-    "soft limit": "resource.setrlimit(resource.RLIMIT_AS, (1 << 40, resource.getrlimit(resource.RLIMIT_AS)[1]))",
+    "soft limit": (
+        "resource.setrlimit(resource.RLIMIT_AS, (1 << 40, resource.getrlimit(resource.RLIMIT_AS)[1]))"
+    ),
     "hard limit": "resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))",
     "affinity": "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
     "nice": "os.nice(1)",
@@ -96,7 +101,9 @@ SETTING = {
     "ignored signal": "signal.signal(signal.SIGTERM, signal.SIG_IGN); signal.signal(signal.SIGPIPE, 0)",
     "signal in C": "libc.signal(12, ctypes.c_void_p(1))",
     "blocked signal": "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])",
-    "caught signal": "signal.signal(signal.SIGHUP, lambda *_: see('caught')); signal.raise_signal(signal.SIGHUP)",
+    "caught signal": (
+        "signal.signal(signal.SIGHUP, lambda *_: see('caught')); signal.raise_signal(signal.SIGHUP)"
+    ),
     "interpreter": "sys.setrecursionlimit(5000); sys.path.append('/habit'); socket.setdefaulttimeout(5)",
     "no collector": "gc.disable()",
     "decimal": "decimal.getcontext().prec = 5",
@@ -113,7 +120,8 @@ SETTING = {
         "np.seterr(divide='raise'); np.set_printoptions(precision=2)"
     ),
     "seeded": (
-        "import random, numpy as np; random.seed(1); np.random.seed(1); see(random.random(), np.random.normal())"
+        "import random, numpy as np\n"
+        "random.seed(1); np.random.seed(1); see(random.random(), np.random.normal())"
     ),
     "unseeded": (
         "import random, numpy as np; twin, numpy_twin = random.Random(1), np.random.RandomState(1)\n"
@@ -137,7 +145,8 @@ FORKING = {
         "multiprocessing.get_context('fork').Process(target=save).start()"
     ),
     "background child": (
-        "import subprocess; subprocess.Popen(['sh', '-c', 'sleep 0.02; echo late > $0', out('child')], stdout=2)"
+        "import subprocess\n"
+        "subprocess.Popen(['sh', '-c', 'sleep 0.02; echo late > $0', out('child')], stdout=2)"
     ),
 }
 MPI = {
@@ -157,7 +166,9 @@ MPI = {
         "import atexit, pathlib\n"
         "atexit.register(lambda path=out('sum'): pathlib.Path(path).write_text(str(comm.allreduce(1))))"
     ),
-    "one rank's open file": "if comm.rank == 0: keep(file := open(out('first'), 'w')); file.write('unflushed')",
+    "one rank's open file": (
+        "if comm.rank == 0: keep(file := open(out('first'), 'w')); file.write('unflushed')"
+    ),
 }
 ENDINGS = {
     "exception": "raise ValueError('on purpose')",
@@ -173,7 +184,8 @@ LIBRARIES = {
         "file.createDimension('x', 3); file.createVariable('x', 'i4', ['x'])[:] = [1, 2, 3]"
     ),
     "pandas": (
-        "import pandas as pd; table = pd.DataFrame({'x': [1 / 3]}); see(str(table)); table.to_csv(out('csv'))\n"
+        "import pandas as pd\n"
+        "table = pd.DataFrame({'x': [1 / 3]}); see(str(table)); table.to_csv(out('csv'))\n"
         "pd.set_option('display.precision', 2)"
     ),
     "matplotlib": (
@@ -181,7 +193,8 @@ LIBRARIES = {
         "see(len(plt.gca().lines)); plt.rcParams['lines.linewidth'] = 9"
     ),
     "scipy": (
-        "import numpy as np, scipy.stats; see(scipy.stats.norm.rvs() == np.random.RandomState(2).normal(size=2)[1])\n"
+        "import numpy as np, scipy.stats\n"
+        "see(scipy.stats.norm.rvs() == np.random.RandomState(2).normal(size=2)[1])\n"
         "np.random.seed(2); see(scipy.stats.norm.rvs())"
     ),
     "tqdm": "import tqdm; see(sum(tqdm.tqdm(range(10))))",

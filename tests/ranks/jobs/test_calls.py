@@ -1,8 +1,11 @@
 """Functions, arguments and results on their way to a job and back."""
 
+import random
 import subprocess
 import sys
 import threading
+import types
+from functools import partial
 
 import numpy as np
 import pytest
@@ -52,6 +55,13 @@ comm = MPI.COMM_WORLD
 rank, size = comm.Get_rank(), comm.size
 first = 10 * rank
 
+item = MPI.DOUBLE.Get_size()
+table = [rank for rank in range(3)]
+shared = comm.bcast(7 if rank == 0 else None)
+count = comm.size
+if table:
+    count = 5
+
 def helper():
     return rank
 
@@ -81,7 +91,7 @@ with hcrt.Cube(2) as cube:
             print("answered", two.submit(function).result())
         except hcrt.Refused as refusal:
             print("ask MPI.COMM_WORLD inside the function" in str(refusal))
-    print(two.submit(honest).result())
+    print(two.submit(honest).result(), two.submit(lambda: item + sum(table) + shared + count).result())
 """
 
 
@@ -98,7 +108,7 @@ def test_a_scripts_own_functions_and_classes_work_and_it_runs_once(tmp_path):
 
 
 def test_a_function_that_captured_the_clients_rank_is_refused(tmp_path):
-    assert run_script(tmp_path, CAPTURES).split() == ["True"] * 6 + ["1"]
+    assert run_script(tmp_path, CAPTURES).split() == ["True"] * 6 + ["1", "23"]
 
 
 def test_arguments_are_taken_as_they_are_at_submit(cube):
@@ -190,3 +200,39 @@ def test_a_job_that_needs_one_that_has_already_failed_is_skipped(cube):
     assert job.exception()
     assert record(cube, job)["state"] == "skipped"
     assert f"job {failed.id}" in record(cube, job)["reason"]
+
+
+def test_whatever_refers_to_a_global_generator_means_the_jobs_own(cube):
+    wrapped = np.random.Generator(np.random.get_bit_generator())
+    for draw in random.random, partial(random.gauss, 0, 1), np.random.normal, wrapped.random:
+        jobs = [cube.options(ranks=2).submit(lambda draw=draw: draw()) for _ in range(2)]
+        assert len({value for job in jobs for value in job.rank_results()}) == 4
+    assert cube.submit(random.Random(1).random).result() == random.Random(1).random()
+
+
+def test_a_module_that_travels_by_value_is_taken_as_it_is_at_submit(cube):
+    settings = types.ModuleType("settings")
+    found = []
+    for settings.alpha in range(3):
+        found.append(cube.submit(lambda: settings.alpha).result())
+    assert found == [0, 1, 2]
+
+
+def test_a_job_does_not_get_the_functions_and_classes_that_an_earlier_one_has_changed(cube):
+    class Model:
+        pass
+
+    def helper():
+        pass
+
+    def on_class():
+        Model.calls = getattr(Model, "calls", 0) + 1
+        sys.kept = Model
+        return Model.calls
+
+    def on_function():
+        helper.calls = getattr(helper, "calls", 0) + 1
+        return helper.calls
+
+    for function in on_class, on_function:
+        assert [cube.options(on="000").submit(function).result() for _ in range(3)] == [1, 1, 1]

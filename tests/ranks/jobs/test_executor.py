@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as futures
+import itertools
 import time
 
 import pytest
@@ -121,3 +122,12 @@ def test_scipy_drives_evaluations_of_four_ranks(cube):
         seed=1,
     )
     assert found.x == pytest.approx([1], abs=0.01)
+
+
+@pytest.mark.parametrize("chunksize", [1, 3])
+def test_map_with_a_buffer_reads_only_so_far_ahead(cube, chunksize):
+    numbers = itertools.count()
+    values = cube.map(abs, numbers, chunksize=chunksize, buffersize=2)
+    assert list(itertools.islice(values, 3 * chunksize)) == list(range(3 * chunksize))
+    assert next(numbers) == 5 * chunksize
+    assert list(cube.map(abs, range(7), chunksize=chunksize, buffersize=2)) == list(range(7))
