@@ -15,3 +15,11 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: ci/test
+
+  newest-python:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: ci/newest-python

@@ -75,14 +75,14 @@ class Watch:
 
     def __init__(self) -> None:
         self._python = random.getstate()
-        self._numpy = copy.deepcopy(np.random.get_bit_generator())
+        self._numpy = copy.deepcopy(np.random.mtrand.get_bit_generator())
         self._torch_seed = torch.initial_seed() if (torch := _torch()) else None
 
     def were_seeded(self) -> bool:
         """Return whether any is in a state that drawing from it has not led to."""
         twin, numpy_twin = random.Random(), copy.deepcopy(self._numpy)
         twin.setstate(self._python)
-        words, numpy_words = random.getstate()[1][:-1], _words(np.random.get_bit_generator())
+        words, numpy_words = random.getstate()[1][:-1], _words(np.random.mtrand.get_bit_generator())
         python_follows = numpy_follows = False
         for _ in range(_MOST_TWISTS):
             python_follows |= twin.getstate()[1][:-1] == words
@@ -97,7 +97,7 @@ class Watch:
         """Return whether numpy's or PyTorch's has been drawn from."""
         if (
             copy.deepcopy(self._numpy).random_raw()
-            != copy.deepcopy(np.random.get_bit_generator()).random_raw()
+            != copy.deepcopy(np.random.mtrand.get_bit_generator()).random_raw()
         ):
             return True
         torch = _torch()
