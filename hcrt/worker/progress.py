@@ -1,15 +1,18 @@
 """A job's way through its `iterate` loops: holding at safe points, saving its state, and going on from it."""
 
+import atexit
 import contextlib
 import ctypes
-import gc
-import io
+import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
@@ -17,6 +20,7 @@ from hcrt.wire.control import (
     NEVER,
     STEP_BITS,
     HoldAt,
+    Obstacle,
     Pace,
     Position,
     Restore,
@@ -29,44 +33,68 @@ from hcrt.worker import generators, leftovers, sources
 from hcrt.worker.causes import describe
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.mailbox import Letters, Mailbox
-from hcrt.worker.snapshot import Snapshot, estimate_size, freeze, thaw
+from hcrt.worker.reentry import Declined
 
-# A job that is entered again gets its finished loops' results from copies, which are kept up to this much.
-_MOST_KEPT_BYTES = 1 << 30
-_MOST_LOOPS = 10_000
+if TYPE_CHECKING:  # They are imported when a job first needs them, which most never do.
+    from hcrt.worker.reentry.files import JobFiles
+    from hcrt.worker.reentry.loops import Loop, LoopRecorder
+    from hcrt.worker.reentry.snapshot import Snapshot
+    from hcrt.worker.reentry.undo import UndoLog
+
 _LAST_LOOP, _LAST_STEP = (NEVER >> STEP_BITS) - 1, (1 << STEP_BITS) - 1  # That a safe point can name.
+_ENDED_BY_SIGTERM = 128 + signal.SIGTERM
+_ENDING_PERIOD = 0.02
+_UNSEEN_MESSAGES = (
+    "uses an MPI network that hides messages in flight: "
+    "set MPIR_CVAR_CH4_NETMOD=ofi and MPIR_CVAR_CH4_OFI_ENABLE_TAGGED=0"
+)
 
-_libc = ctypes.CDLL(None)
 
+def await_snapshot(node: Link) -> "Snapshot":
+    """Tell the host that this module is ready for the state to go on from, and return it."""
+    from hcrt.worker.reentry import loops
 
-def await_snapshot(node: Link) -> Snapshot:
     node.send(Waiting(node.setup.crew))
     while True:
-        order, blobs = node.receive()
-        if isinstance(order, Restore):
-            return Snapshot.unpack(blobs[0])
+        command, blobs = node.receive()
+        if isinstance(command, Restore):
+            return loops.Snapshot(blobs[0])  # type: ignore[attr-defined]
 
 
 class LoopProgress:
-    def __init__(self, node: Link, snapshot: Snapshot | None, mark: Callable[[], generators.Mark]) -> None:
+    def __init__(self, node: Link, snapshot: "Snapshot | None", mark: Callable[[], generators.Mark]) -> None:
         self._node = node
-        self._snapshot = snapshot
+        self._snapshot = snapshot  # Until the job is back where this was taken.
         self._loops = 0
         self._inside = False
         self._looped_ns = 0
-        self._kept_bytes = 0
-        self._obstacle = ""  # Why no state of this job can be saved any more.
-        self._finished = snapshot.finished if snapshot else []
-        self._mark = snapshot.mark if snapshot else mark()
-        self._mailbox = Mailbox(node, snapshot.letters or Letters()) if snapshot else None
+        self._holding = self._stopped = False
+        self._attempt = int(os.environ["HCRT_ATTEMPT"])
+        self._mark = snapshot.heading.mark if snapshot else mark()
+        self._mailbox = Mailbox(node, snapshot.heading.letters or Letters()) if snapshot else None
         if snapshot:
-            generators.rewind(snapshot.mark)
+            generators.rewind(self._mark)
+            with self._reentering():
+                self._begin_again(snapshot)
+        elif self._attempt > 1 and self._log_path.exists():
+            self._files.start_over(self._attempt)
 
     def expect_loop(self) -> None:
         """The job's code mentions `iterate`, so follow its files from now on, and not just from its loop."""
+        self._files.follow()
 
     def close(self) -> None:
-        """The job's code has returned or raised."""
+        """The job's code has returned or raised. If hcrt has made it raise, end the process."""
+        if "_files" not in vars(self):
+            return
+        if self._snapshot and not self._snapshot.heading.is_move:
+            self._files.give_up(self._crew)
+            if self._loops or not sys.exception():  # Starting over may help. After other errors it cannot.
+                self._decline("did not get back to its loop")
+        self._recorder.close()
+        self._files.close()
+        if self._stopped:
+            _exit_in_order()
 
     def open_mailbox(self) -> Mailbox:
         self._mailbox = self._mailbox or Mailbox(self._node, None)
@@ -74,129 +102,226 @@ class LoopProgress:
         return self._mailbox
 
     def can_enter(self) -> bool:
-        """A loop inside a step, or in another thread, is just a loop."""
+        """Return whether a loop that begins now has safe points. One in a step or another thread has none."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         return in_main_thread and not self._inside and self._loops < _LAST_LOOP
 
-    def loop(
-        self,
-        step: Callable[[Any, int], Any],
-        initial: Callable[[], Any],
-        steps: int | None,
-        until: Callable[[Any], object] | None,
-    ) -> Any:
+    def loop(self, arguments: tuple[Any, Any, int | None], initial: list[Any], caller: FrameType) -> Any:
+        """Run a loop. The first state or its function is taken out of `initial`, so that it can be freed."""
+        from hcrt.worker.reentry.loops import Loop
+
         self._loops += 1
-        if self._snapshot and self._loops <= len(self._finished):
-            self._kept_bytes += sum(map(len, self._finished[self._loops - 1]))
-            return thaw(self._finished[self._loops - 1])
+        loop, recorder, resumed = Loop(*arguments), self._recorder, self._snapshot is not None
+        self._files.enter_loop()
+        recorder.enter(loop, initial[0], caller, restoring=resumed)
         page, first_point = self._node.page, self._loops << STEP_BITS
+        point = first_point
+        if self._snapshot:
+            initial.clear()
+            with self._reentering():
+                loop, state = recorder.restore(self._snapshot, self._loops, loop)
+            point = self._snapshot.heading.point
+            if point >> STEP_BITS > self._loops:
+                recorder.leave(loop, state)
+                return state
+            self._take_over(point)
+        step, until, steps = loop
         last_point = first_point + (_LAST_STEP if steps is None else steps)
         hold_at, next_point = slots.HOLD_AT, slots.NEXT_POINT
+        obstacle = recorder.foresee(loop) if self._loops == 1 and not resumed else ""
         with self._inside_loop():
-            resumed = self._snapshot is not None
-            point, state = self._resume() if resumed else (first_point, initial())
+            if not resumed:
+                state = initial.pop()() if callable(initial[0]) else initial.pop()
             page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, min(steps or 0, _LAST_STEP)
-            page[slots.STATE_BYTES] = estimate_size(state) + self._kept_bytes
+            page[slots.STATE_BYTES] = recorder.estimate(state)
             page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
             if self._loops == 1 and not resumed:
                 self._node.send(Pace(self._node.setup.crew, page[slots.JOB], True))
+            if obstacle:
+                self._node.send(Obstacle(self._node.setup.crew, page[slots.JOB], obstacle))
             # `until` was asked before the state was saved, and may be collective or count its calls.
             while point < last_point and (resumed or not (until and until(state))):
                 resumed = False
                 if point >= page[hold_at]:
-                    self._hold(point, state)
+                    self._hold(point, loop, state)
                 page[next_point] = point + 1
                 state = step(state, point - first_point)
                 point += 1
-            self._keep(state)
+        recorder.leave(loop, state)
         return state
+
+    @property
+    def _crew(self) -> str:
+        return self._name_of(self._node.setup.crew)
+
+    def _name_of(self, crew: int) -> str:
+        return f"crew {crew} of attempt {self._attempt}"  # Each launch numbers its crews anew.
+
+    @property
+    def _log_path(self) -> Path:
+        return Path(self._node.setup.dir, "files", f"{self._node.page[slots.JOB]}.undo")
+
+    @cached_property
+    def _log(self) -> "UndoLog":
+        from hcrt.worker.reentry.undo import UndoLog
+
+        return UndoLog(self._log_path)
+
+    @cached_property
+    def _files(self) -> "JobFiles":
+        from hcrt.worker.reentry.files import JobFiles
+
+        return JobFiles(self._log, self._decline)
+
+    @cached_property
+    def _recorder(self) -> "LoopRecorder":
+        from hcrt.worker.reentry.loops import LoopRecorder
+
+        return LoopRecorder(self._files)
 
     @contextlib.contextmanager
     def _inside_loop(self) -> Iterator[None]:
         # A batch system sends SIGTERM to every process. This one should live to be checkpointed.
         spared = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         if spared:
-            signal.signal(signal.SIGTERM, _ignore)
-        self._inside = True
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._inside = self._files.in_loop = True
         page, entered = self._node.page, time.monotonic_ns()
         page[slots.PRELUDE] = entered - page[slots.SINCE] - self._looped_ns
         try:
             yield
         except BaseException:
-            self._obstacle = "went on after an exception in an earlier loop, which cannot be repeated"
+            self._recorder.obstacle = (
+                "went on after an exception in an earlier loop, which cannot be repeated"
+            )
             raise
         finally:
-            self._inside = False
+            self._inside = self._files.in_loop = False
             self._looped_ns += time.monotonic_ns() - entered
             page[slots.LOOP_SINCE] = 0
             page[slots.NEXT_POINT] = self._loops + 1 << STEP_BITS
-            if spared and signal.getsignal(signal.SIGTERM) is _ignore:
+            if spared and not self._stopped and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _keep(self, state: object) -> None:
-        if self._obstacle:
-            return
-        if self._loops > _MOST_LOOPS or self._kept_bytes + estimate_size(state) > _MOST_KEPT_BYTES:
-            self._obstacle = "has finished loops whose results are too many to keep: use one outer loop"
-            self._finished = []
-            return
-        try:
-            self._finished.append([bytes(part) for part in freeze(state)])
-            self._kept_bytes += sum(map(len, self._finished[-1]))
-        except Exception as error:
-            self._obstacle = describe(error, "has an earlier loop whose result cannot be pickled:")
+    def _on_sigterm(self, *_: object) -> None:
+        if not self._holding:  # It may be putting files back, and looks for itself.
+            self._stop_if_ending()
 
-    def _resume(self) -> tuple[int, Any]:
-        node, snapshot = self._node, self._snapshot
-        assert snapshot
-        state = thaw(snapshot.state)
+    def _stop_if_ending(self) -> None:
+        """Unwind the job if its node is ending it, so that `with` and `finally` blocks close its files."""
+        if self._node.page[slots.ENDING] and not self._stopped:
+            self._stopped = True
+            raise SystemExit(_ENDED_BY_SIGTERM)
+
+    def _begin_again(self, snapshot: "Snapshot") -> None:
+        from hcrt.worker.reentry.loops import PYTHON
+
+        heading = snapshot.heading
+        if heading.files is None:
+            return
+        if heading.python != PYTHON:
+            raise Declined(f"was saved under another Python, {heading.python}")
+        if heading.is_move and not self._log.become_successor(self._crew):
+            raise Declined("came too late")
+        self._files.repeat(heading.files, heading.point, None if heading.is_move else self._attempt)
+
+    @contextlib.contextmanager
+    def _reentering(self) -> Iterator[None]:
+        try:
+            yield
+        except Declined as why:
+            self._decline(str(why))
+        except Exception as error:
+            self._decline(describe(error))
+
+    def _decline(self, reason: str) -> NoReturn:
+        self._node.send(Restored(self._node.setup.crew, reason))
+        with contextlib.suppress(EOFError):
+            while True:
+                self._node.receive(serve_mpi=True)
+        os._exit(1)
+
+    def _take_over(self, point: int) -> None:
+        node = self._node
+        assert self._snapshot
+        has_files = self._snapshot.heading.files is not None
+        if has_files:
+            with self._reentering():
+                self._files.detach(self._recorder.streams)
         self._snapshot = None
         node.send(Restored(node.setup.crew))
         # Until the host says so, the old module may be the one that goes on.
         while not isinstance(node.receive(serve_mpi=True)[0], HoldAt):
             pass
+        if has_files:
+            self._files.attach(point, self._crew)
+        self._recorder.streams.clear()
         self.open_mailbox().resume()
-        return snapshot.point, state
 
-    def _hold(self, point: int, state: object) -> None:
-        node = self._node
+    def _hold(self, point: int, loop: "Loop", state: object) -> None:
+        node, self._holding = self._node, True
         while node.pending():
             node.receive()
+        self._files.flush()  # Ranks may share a file, whose size each takes once all are holding.
         while point >= node.hold.point:
             node.send(Position(node.setup.crew, node.hold.pause, point, True))
-            order = None
-            while not isinstance(order, HoldAt):
-                order, blobs = node.receive(serve_mpi=True)
-                if isinstance(order, Save):
-                    self._save(order, point, state, blobs[0] if blobs else None)
+            with contextlib.ExitStack() as on_release:
+                while not isinstance((received := self._await_command())[0], HoldAt):
+                    command, blobs = received
+                    if isinstance(command, Save):
+                        if command.node is not None:
+                            on_release.callback(self._files.reclaim, self._name_of(command.successor))
+                        self._save(command, point, loop, state, blobs.pop() if blobs else None)
+        self._holding = False
+        self._stop_if_ending()
 
-    def _save(self, order: Save, point: int, state: object, room: Blob | None) -> None:
-        saved, blobs = Saved(order.crew, order.pause, self._obstacle), []
-        if (mpi := live_mpi()) and leftovers.of(mpi).has_traffic():
-            saved.error = "has MPI messages in flight between steps: receive each in the step that sends it"
-        if order.node is not None and (edited := sources.changed()):
-            saved.error = f"runs {edited}, which has been edited since and would be run as it is now"
-        letters = self._mailbox.letters if self._mailbox else None
-        if letters and letters.replay is None:
-            saved.error = "has received more through hcrt.net outside its loops than can be kept for a replay"
-        if not saved.error:
-            try:
-                blobs = [Snapshot(self._mark, point, self._finished, freeze(state), letters).pack(room)]
-                saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
-            except Exception as error:
-                saved.error = describe(error, "has a state that cannot be pickled:")
-        _flush_files()
+    def _await_command(self) -> tuple[object, list[Blob]]:
+        while not self._node.wait(time.monotonic() + _ENDING_PERIOD):
+            self._stop_if_ending()
+        return self._node.receive()
+
+    def _save(self, command: Save, point: int, loop: "Loop", state: object, room: Blob | None) -> None:
+        from hcrt.worker.reentry.snapshot import Heading
+
+        setup, is_move = self._node.setup, command.node is not None
+        saved, blobs = Saved(command.crew, command.pause), []
+        heading = Heading(
+            self._mark, point, [], self._mailbox.letters if self._mailbox else None, is_move=is_move
+        )
+        neighbours = setup.size if setup.on_one_machine else min(setup.size, os.cpu_count() or 1)
+        self._files.pass_point(point)
+        try:
+            self._check_process(is_move)
+            blobs = [self._recorder.save(loop, state, heading, room, neighbours)]
+            saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
+        except Declined as why:
+            saved.error = str(why)
+        except Exception as error:
+            saved.error = describe(error, "cannot be saved:")
         self._node.send(saved, blobs)
 
+    def _check_process(self, is_move: bool) -> None:
+        if mpi := live_mpi():
+            check = leftovers.of(mpi)
+            if not check.proved:
+                raise Declined(_UNSEEN_MESSAGES)
+            if check.has_traffic():
+                raise Declined(
+                    "has MPI messages in flight between steps: receive each in the step that sends it"
+                )
+        if is_move and (edited := sources.changed()):
+            raise Declined(f"runs {edited}, which has been edited since and would be run as it is now")
+        if self._mailbox and self._mailbox.letters.replay is None:
+            raise Declined(
+                "has received more through hcrt.net outside its loops than can be kept for a replay"
+            )
 
-def _ignore(*_: object) -> None:
-    pass
 
+def _exit_in_order() -> NoReturn:
+    """Exit as Python would, but without MPI_Finalize, which would wait for peers that may never call it."""
+    from hcrt.worker.reentry import descriptors
 
-def _flush_files() -> None:
-    """A module that has moved is ended without notice, and its steps so far will not be taken again."""
-    writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    for item in [sys.stdout, sys.stderr, *(item for item in gc.get_objects() if type(item) in writers)]:
-        with contextlib.suppress(OSError, ValueError):
-            item.flush()
-    _libc.fflush(None)  # What C code has written.
+    atexit._run_exitfuncs()
+    descriptors.close_all()
+    ctypes.PyDLL(None).exit(_ENDED_BY_SIGTERM)  # HDF5 and Fortran close their files in C's exit handlers.
+    raise AssertionError

@@ -61,14 +61,14 @@ class State:
 
 def mix(steps=None, cells=1000, gate="go", nap=0.02):
     """Step so many times, or until the gate appears. Return the steps, a checksum and the first step."""
-    first = []
+    first = []  # The steps at which each process began. It is carried over, as any variable is.
     add = world().allreduce if hcrt.here().size > 1 else int
 
     def step(state, i):
-        if not first:
-            first.append(i)
-            if hcrt.here().rank == 0:
-                mark(i, f"entered-{hcrt.here().job}")
+        if not first or first[-1][0] != (os.getpid(), hcrt.here().attempt):
+            first.append(((os.getpid(), hcrt.here().attempt), i))
+            if hcrt.here().rank == 0:  # A line that it appended would be taken back after a crash.
+                Path(f"entered-{hcrt.here().job}-{time.time_ns()}-{i}").touch()
         state.values = (3 * state.values + i + add(int(state.values[0]))) % _MODULUS
         state.steps += 1
         state.over = steps is None and add(os.path.exists(gate)) > 0
@@ -76,7 +76,7 @@ def mix(steps=None, cells=1000, gate="go", nap=0.02):
         return state
 
     state = hcrt.iterate(step, lambda: State(cells), steps, lambda state: state.over)
-    return [state.steps, add(int(state.values.sum())), first[0]]
+    return [state.steps, add(int(state.values.sum())), first[-1][1]]
 
 
 def mixed(ranks, steps, cells=1000):
@@ -96,8 +96,7 @@ def mark(name, file="marks"):
 
 def entries(job):
     """Return the step from which each attempt of a `mix` went on."""
-    path = Path(f"entered-{job}")
-    return [int(word) for word in path.read_text().split()] if path.exists() else []
+    return [int(path.name.split("-")[-1]) for path in sorted(Path().glob(f"entered-{job}-*"))]
 
 
 if __name__ == "__main__":

@@ -1,0 +1,115 @@
+"""What hcrt knows of particular types and libraries."""
+
+import functools
+import gc
+import io
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+# These cannot change, and hold nothing that can.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, CodeType, *np.sctypeDict.values()}
+)
+ATOMS -= {np.void}
+
+FILES = (io.TextIOWrapper, io.BufferedRandom, io.BufferedWriter, io.BufferedReader, io.FileIO)  # Outer first.
+
+# Handles hold nothing that a step changes and an answer depends on, so the ones that the code before the loop
+# makes again will do.
+_HANDLES = frozenset(
+    {
+        "_csv.writer",
+        "_thread.RLock",
+        "_thread.lock",
+        "builtins.SuperLU",
+        "concurrent.futures._base.Executor",
+        "functools._lru_cache_wrapper",
+        "logging.Filterer",
+        *(f"mpi4py.MPI.{name}" for name in ("Comm", "Datatype", "Group", "Info", "Op", "Prequest")),
+        "multiprocessing.pool.Pool",
+        "os._Environ",
+        "scipy.sparse.linalg._dsolve._superlu.SuperLU",
+        "tqdm.std.tqdm",
+        "weakref.ReferenceType",
+    }
+)
+
+# These open files where Python cannot see it, so what a step writes with them could not be undone.
+_UNSEEN_WRITERS = frozenset({"adios2", "h5py", "netCDF4", "tables"})
+UNSEEN_WRITES = frozenset({"h5py", "netCDF4", "to_hdf", "to_netcdf"})  # As names in code.
+
+
+def base_names(kind: type) -> list[str]:
+    return [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__]
+
+
+def handle_name(item: object) -> str:
+    """Return what kind of handle this is, or nothing if it is none."""
+    return _handle_name(type(item))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(256)
+def _handle_name(kind: type) -> str:
+    return next((name.rpartition(".")[2] for name in base_names(kind) if name in _HANDLES), "")
+
+
+def carried_with(handle: Any) -> list[object]:
+    """Return the objects behind a handle that steps can change through it."""
+    match handle_name(handle):
+        case "writer":
+            return [part for part in gc.get_referents(handle) if isinstance(part, BuiltinFunctionType)]
+        case "_lru_cache_wrapper":
+            return [handle.__wrapped__]
+    return []
+
+
+def fingerprint(handle: Any) -> object:
+    """Return what would show that a handle has been made from other values."""
+    match handle_name(handle):
+        case "Comm" if handle:
+            return handle.rank, handle.size
+        case "SuperLU":
+            return handle.solve(np.ones(handle.shape[0], np.float32)).tobytes()
+    return None
+
+
+def raw_file(item: Any) -> io.FileIO | None:
+    """Return the file under a stream, if it is a plain one with nothing but Python's buffers in between."""
+    for kinds, attribute in ((FILES[:1], "buffer"), (FILES[1:4], "raw")):
+        if type(item) in kinds:
+            item = getattr(item, attribute)
+    return item if type(item) is io.FileIO else None
+
+
+def is_importable(item: FunctionType | type) -> bool:
+    found: Any = sys.modules.get(item.__module__)
+    for name in item.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is item
+
+
+def pickles_itself(kind: type) -> bool:
+    methods = ("__reduce_ex__", "__reduce__", "__getstate__")
+    return any(getattr(kind, method) is not getattr(object, method) for method in methods)
+
+
+def hidden_state(item: object, owns: Callable[[ModuleType], bool]) -> str:
+    """Return why steps that use this module, class or function may change what hcrt cannot see."""
+    if isinstance(item, ModuleType):
+        name = item.__name__
+    elif isinstance(item, type | BuiltinFunctionType | FunctionType) or "cython_func" in type(item).__name__:
+        name = str(item.__module__)
+    else:
+        return ""
+    module = sys.modules.get(name)
+    if name.partition(".")[0] in _UNSEEN_WRITERS:
+        return "whose files hcrt cannot follow"
+    if module and str(vars(module).get("__file__")).endswith(".so") and owns(module):
+        return "compiled code whose own variables hcrt cannot save"
+    if name == "matplotlib.pyplot" and module and module.get_fignums():
+        return "whose open figures hcrt cannot save"
+    return ""

@@ -1,0 +1,130 @@
+"""All that one rank of a job needs to go on elsewhere, or later, as moves send it and checkpoints hold it.
+
+A snapshot is a file: a mark of its format, the place of its heading, a record for each finished loop and one
+for the present loop, and the heading. A record is a pickle followed by the memory of its large arrays. That
+memory goes straight between the arrays and the file, so neither end makes a copy of its own.
+"""
+
+import io
+import os
+import pickle
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import xxhash
+
+from hcrt.wire import pickles
+from hcrt.wire.blob import Blob
+from hcrt.worker import generators
+from hcrt.worker.mailbox import Letters
+from hcrt.worker.reentry import arrays, saving
+from hcrt.worker.reentry.files import SavedFiles
+from hcrt.worker.reentry.loading import Loader
+from hcrt.worker.reentry.survey import Survey
+
+_MAGIC = b"hcrt 2\n\0"  # Format 1 begins with a small count.
+_FRONT = struct.Struct("<8sQ")
+
+Record = tuple[int, list[int]]  # Where its pickle begins, and where each block of memory does.
+OldRecord = list[memoryview]  # In format 1: a pickle of the state and the global generators, and its buffers.
+
+
+class RecordFile:
+    """A file that records are appended to, of which the first `_FRONT.size` bytes are left free."""
+
+    def __init__(self, fd: int, admit: Callable[[int], object]) -> None:
+        """`admit` is told each size that the file is about to reach, and raises if it may not."""
+        self.fd = fd
+        self.size = _FRONT.size
+        self._admit = admit
+        self._offsets: dict[int, int] = {}  # Of blocks, by their digest.
+
+    def write(self, data: Any) -> None:
+        rest = pickle.PickleBuffer(data).raw()
+        self._admit(self.size + len(rest))
+        while rest:
+            count = os.pwrite(self.fd, rest, self.size)
+            self.size, rest = self.size + count, rest[count:]
+
+    def add(
+        self, survey: Survey, roots: dict[str, object], others: list[object], *, once: bool = False
+    ) -> tuple[Record, saving.Saving]:
+        """Append a record. With `once`, a block that an earlier record holds is not written again."""
+        start = self.size
+
+        def restart() -> RecordFile:
+            self.size = start
+            return self
+
+        saved, offsets = saving.save(survey, roots, others, restart), []
+        if not once:
+            self._admit(self.size + sum(block.nbytes for block in saved.blocks))
+        for memory in map(arrays.raw, saved.blocks):
+            digest = xxhash.xxh3_128_intdigest(memory.data) if once else None
+            offsets.append(self.size if digest is None else self._offsets.setdefault(digest, self.size))
+            if offsets[-1] == self.size:
+                self.write(memory)
+        return (start, offsets), saved
+
+    def copy(self, other: "RecordFile") -> None:
+        """Begin with the records of another file, at the places that they have there."""
+        while self.size < other.size:
+            self.write(os.pread(other.fd, min(other.size - self.size, 1 << 20), self.size))
+
+    def finish(self, heading: "Heading") -> None:
+        os.pwrite(self.fd, _FRONT.pack(_MAGIC, self.size), 0)
+        pickle.dump(heading._asdict(), self, 5)
+
+
+class Heading(NamedTuple):
+    mark: generators.Mark  # The random generators as the job was first entered.
+    point: int
+    records: list[Any]  # One for each loop so far.
+    letters: Letters | None
+    files: SavedFiles | None = None  # None in format 1.
+    python: str = ""  # Its version, since records hold bytecode.
+    is_move: bool = False
+
+
+class Snapshot:
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+        magic, offset = _FRONT.unpack(os.pread(blob.fd, _FRONT.size, 0))
+        if magic == _MAGIC:
+            with self._open(offset) as file:
+                self.heading = Heading(**pickle.load(file))
+        else:
+            parts = iter(pickles.unpack(blob.view))
+            mark, point, letters, counts = _Format1(io.BytesIO(next(parts))).load()
+            self.heading = Heading(mark, point, [[next(parts) for _ in range(n)] for n in counts], letters)
+
+    def load(self, loop: int, survey: Survey) -> Loader:
+        """Restore what a loop's record holds, in place where the survey has found counterparts."""
+        start, offsets = self.heading.records[loop - 1]
+
+        def read_block(number: int, memory: memoryview) -> None:
+            done = 0
+            while done < len(memory):
+                done += os.preadv(self._blob.fd, [memory[done:]], offsets[number] + done) or len(memory)
+
+        with self._open(start) as file:
+            loader = Loader(file, survey, read_block)
+            loader.run()
+        return loader
+
+    def load_old(self, loop: int) -> Any:
+        """Return a loop's state from a checkpoint of format 1, which holds no variables."""
+        state, random_state = pickles.assemble(self.heading.records[loop - 1])
+        generators.set_state(random_state)
+        return state
+
+    def _open(self, offset: int) -> io.BufferedReader:
+        file = open(f"/proc/self/fd/{self._blob.fd}", "rb")  # noqa: SIM115
+        file.seek(offset)
+        return file
+
+
+class _Format1(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module, name)

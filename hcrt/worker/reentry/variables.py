@@ -1,0 +1,157 @@
+"""Tells a job's own code from that of libraries, and finds the variables that this code can use."""
+
+import contextlib
+import ctypes
+import dis
+import enum
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import hcrt
+
+UNBOUND = object()
+
+_HCRT = os.path.dirname(hcrt.__file__) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_PLACE_FIELDS = frozenset({"resumed", "attempt", "node", "nodes"})  # Those of `here()` that change.
+
+
+def is_library_file(path: str) -> bool:
+    return path.startswith((_HCRT, _STANDARD, "<frozen")) or "-packages/" in path
+
+
+class Variable(NamedTuple):
+    """A name and what holds it: globals, a closure's cell, a running call, a class or a function."""
+
+    holder: Any
+    name: str
+
+    def get(self) -> Any:
+        holder, name = self
+        if isinstance(holder, FrameType):
+            with _locals_of(holder) as values:
+                return values.get(name, UNBOUND)
+        if isinstance(holder, CellType):
+            with contextlib.suppress(ValueError):
+                return holder.cell_contents
+            return UNBOUND
+        if isinstance(holder, FunctionType):
+            return getattr(holder, name)
+        return (vars(holder) if isinstance(holder, type) else holder).get(name, UNBOUND)
+
+    def set(self, value: object) -> None:
+        holder, name = self
+        if isinstance(holder, FrameType):
+            with _locals_of(holder) as values:
+                values[name] = value
+                if sys.version_info < (3, 13):
+                    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(holder), 0)
+        elif isinstance(holder, CellType):
+            holder.cell_contents = value
+        elif isinstance(holder, dict):
+            holder[name] = value
+        else:
+            setattr(holder, name, value)
+
+
+@contextlib.contextmanager
+def _locals_of(frame: FrameType) -> Iterator[Any]:
+    values = frame.f_locals
+    try:
+        yield values
+    finally:
+        if sys.version_info < (3, 13):  # The frame keeps this copy, and so would keep old arrays alive.
+            values.clear()
+
+
+class Program:
+    """The job's own code, as seen from one call of `iterate`."""
+
+    def __init__(self, caller: FrameType) -> None:
+        frames, frame = [], caller
+        while frame.f_back and not frame.f_code.co_filename.startswith(_HCRT):
+            frames.append(frame)
+            frame = frame.f_back
+        # A solver may be installed like any library.
+        self._package = _package_of(caller.f_globals) if frames else None
+        self.frames = [frame for frame in frames if self._owns(frame.f_code.co_filename, frame.f_globals)]
+
+    def owns(self, item: FunctionType | ModuleType | type) -> bool:
+        if isinstance(item, FunctionType):
+            return self._owns(item.__code__.co_filename, item.__globals__)
+        if isinstance(item, type):
+            if not item.__flags__ & 1 << 9 or item.__flags__ & 1 << 8:  # It is written in C.
+                return False
+            module = sys.modules.get(item.__module__)
+            return module is None or self.owns(module)
+        path = vars(item).get("__file__")
+        return item.__name__ == "__main__" or (isinstance(path, str) and self._owns(path, vars(item)))
+
+    def _owns(self, path: str, namespace: dict[str, Any]) -> bool:
+        return not is_library_file(path) or _package_of(namespace) == self._package
+
+    def variables(self, item: FrameType | FunctionType | ModuleType | type) -> Iterator[Variable]:
+        if isinstance(item, FrameType):
+            code = item.f_code
+            if code.co_flags & 1:  # It is a function's, and not a module's.
+                names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+                yield from (Variable(item, name) for name in dict.fromkeys(names))
+                yield from _globals_of(code, item.f_globals)
+            else:
+                yield from _members(item.f_locals)
+        elif isinstance(item, FunctionType):
+            yield from map(Variable, item.__closure__ or (), item.__code__.co_freevars)
+            attributes = ("__defaults__", "__kwdefaults__", "__dict__")
+            yield from (Variable(item, name) for name in attributes if getattr(item, name))
+            if self.owns(item):
+                yield from _globals_of(item.__code__, item.__globals__)
+        elif isinstance(item, ModuleType):
+            yield from _members(vars(item))
+        else:
+            for name, value in list(vars(item).items()):
+                is_data = not (name.startswith(("__", "_abc_")) or issubclass(item, enum.Enum))
+                if is_data or isinstance(value, FunctionType):
+                    yield Variable(item, name)
+
+    def imports(self, function: FunctionType) -> list[ModuleType]:
+        """Return the job's own modules that a function may import as it runs."""
+        modules = map(sys.modules.get, names_in(function.__code__)) if self.owns(function) else ()
+        return [module for module in modules if isinstance(module, ModuleType) and self.owns(module)]
+
+    def asks_for_place(self, name: str) -> bool:
+        """Return whether a variable is set by a line such as `attempt = hcrt.here().attempt`."""
+        return any(name in _set_from_place(frame.f_code) for frame in self.frames)
+
+
+@functools.lru_cache(4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Return the globals, attributes and modules that code names, with those of the code inside it."""
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in names_in(part))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+@functools.lru_cache(64)
+def _set_from_place(code: CodeType) -> frozenset[str]:
+    if "here" not in code.co_names:
+        return frozenset()
+    instructions = [(item, item.positions and item.positions.lineno) for item in dis.get_instructions(code)]
+    lines = {
+        line for item, line in instructions if item.opname == "LOAD_ATTR" and item.argval in _PLACE_FIELDS
+    }
+    return frozenset(item.argval for item, line in instructions if line in lines and "STORE" in item.opname)
+
+
+def _globals_of(code: CodeType, namespace: dict[str, Any]) -> Iterator[Variable]:
+    return (Variable(namespace, name) for name in names_in(code) if name in namespace and name[:2] != "__")
+
+
+def _members(namespace: dict[str, Any]) -> Iterator[Variable]:
+    return (Variable(namespace, name) for name in list(namespace) if name[:2] != "__")
+
+
+def _package_of(namespace: dict[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]

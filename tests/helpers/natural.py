@@ -1,0 +1,383 @@
+"""Loops as people write them, with no thought of being entered again.
+
+Each gives the same result and files whenever it runs undisturbed. As a script, this runs the named one.
+A file called `move`, `crash` or `stop` in the job's folder makes it wait half-way for that to happen.
+"""
+
+import array
+import collections
+import csv
+import ctypes
+import dataclasses
+import functools
+import gzip
+import itertools
+import logging
+import lzma
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import hcrt
+
+STEPS, SAVED_AT, KILLED_AT = 12, 5, 9
+SIGNS = {"move", "crash", "stop", "waiting"}  # The files through which tests and jobs talk.
+
+
+def pause(i):
+    """Wait in one step until hcrt wants the job to hold, and die in a later one, if the test asks."""
+    place = hcrt.here()
+    if place.job is None or place.resumed or place.attempt > 1 or not SIGNS & set(os.listdir()):
+        return
+    node = sys.modules["hcrt.worker.link"].current
+    if i == SAVED_AT - 1:
+        Path("waiting").touch()
+        while not node.pending():
+            time.sleep(0.002)
+    if i == KILLED_AT and os.path.exists("crash"):
+        while os.path.exists("waiting"):  # The test removes it once the checkpoint is written or declined.
+            time.sleep(0.002)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def loop(change, state=None):
+    return hcrt.iterate(lambda state, i: pause(i) or change(state, i), state, STEPS)
+
+
+def world():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def generator_and_history():
+    rng, own, history = np.random.default_rng(1), random.Random(2), []
+    legacy, draw = np.random.RandomState(3), np.random.default_rng(4).normal
+
+    def step(x, i):
+        history.append(x)
+        return x + rng.normal() + own.gauss() + legacy.normal() + draw() + rng.spawn(1)[0].random()
+
+    return loop(step, 0.0), history, rng.random(), own.random()
+
+
+def arrays_in_place():
+    u, v = np.linspace(0, 1, 20_000).reshape(100, 200), np.zeros((200, 100)).T
+    first, inner, masked = u, u[1:-1, ::2], np.ma.masked_less(np.arange(4.0), 1)
+    table = np.array([None, []], object)
+
+    def step(edge, i):
+        nonlocal u, v
+        inner[...] += i
+        v[...] = np.sin(u)
+        u, v = v, u
+        edge += 1
+        masked[2] += i
+        table[1].append(i)
+        return first[i % 3]
+
+    edge = loop(step, first[0])
+    return u.sum(), v.sum(), first is u, np.shares_memory(edge, first), masked.tolist(), table.tolist()
+
+
+calls = 0
+notes = {}
+
+
+def count(i, seen=[]):  # noqa: B006
+    global calls
+    calls += 1
+    seen.append(i)
+    notes[i % 3] = len(seen)
+    count.last = i
+    os.environ[f"STEP_{i}"] = "taken"
+
+
+def globals_and_defaults():
+    global calls
+    calls = 0
+    notes.clear()
+    count.__defaults__[0].clear()
+    loop(lambda _, i: count(i))
+    return calls, notes, count.last, sorted(name for name in os.environ if name.startswith("STEP_"))
+
+
+def objects():
+    @dataclasses.dataclass(slots=True)
+    class Particle:
+        x: float
+
+    class Simulation:
+        made = 0
+
+        def __init__(self):
+            self.time, self.particles, self.tally = 0.0, [Particle(0.0)], collections.Counter()
+            self.recent, self.groups = collections.deque(maxlen=3), collections.defaultdict(list)
+            self.ids, self.flags, self.codes = itertools.count(), bytearray(2), array.array("i")
+            self.seen, self.later = set(), []
+
+        def step(self, best, i):
+            assert best is None or any(best is particle for particle in self.particles)
+            Simulation.made += 1
+            self.time += 0.5
+            self.particles.append(Particle(self.particles[-1].x + next(self.ids)))
+            self.tally[i % 2] += 1
+            self.recent.append(i)
+            self.groups[i % 3].append(i)
+            self.flags[i % 2] += 1
+            self.codes.append(i)
+            self.seen.add(i * 7)
+            self.later.append(lambda: self.time + i)
+            return self.particles[i // 2]
+
+    simulation = Simulation()
+    best = loop(simulation.step)
+    later = [get() for get in vars(simulation).pop("later")]
+    del simulation.ids
+    return isinstance(best, Particle), Simulation.made, repr(vars(simulation)).replace("objects", ""), later
+
+
+def clock_and_chance():
+    """No two runs have the same values, so return whether this one has kept to its own."""
+    began, rng, pid = time.time(), np.random.default_rng(), os.getpid()
+    weights = rng.random(3)
+    unused_in_steps, twin = weights.sum() + began, np.random.default_rng()
+    twin.bit_generator.state = rng.bit_generator.state
+    attempt = hcrt.here().attempt
+    Path("weights").write_text(repr(weights))
+    found = loop(lambda drawn, i: [*drawn, (began, *(weights * rng.random()))], list)
+    kept = Path("weights").read_text() == repr(weights)
+    os.remove("weights")
+    expected = [(began, *(weights * twin.random())) for _ in range(STEPS)]
+    own = pid == os.getpid() and attempt == hcrt.here().attempt
+    return found == expected, unused_in_steps == weights.sum() + began, kept, own
+
+
+def changing_input():
+    """The test's input is changed here, as someone else might change it while the job runs."""
+    if not os.path.exists("input"):
+        np.savetxt("input", np.arange(4))
+    data = np.loadtxt("input")
+    limit = len(data) * 3
+
+    def step(total, i):
+        pause(i)
+        np.savetxt("input", np.arange(9) + i)
+        return total + data.sum()
+
+    return hcrt.iterate(step, 0, limit), data.tolist()
+
+
+def scientific_libraries():
+    import pandas as pd
+    from scipy import sparse, stats
+    from scipy.sparse.linalg import factorized
+
+    np.random.seed(5)
+    noise, frame = stats.norm(1, 2), pd.DataFrame({"x": [0.0, 1.0]})
+    solve = factorized(sparse.diags_array([2.0, 3.0], format="csc"))
+
+    def step(state, i):
+        frame.loc[i % 2, "x"] += noise.rvs() + state["kick"].rvs() + np.random.random()
+        return state | {"u": solve(state["u"] + frame["x"].to_numpy())}
+
+    end = loop(step, lambda: {"u": np.ones(2), "kick": stats.uniform()})
+    return end["u"].tolist(), frame.to_csv(), np.random.random()
+
+
+def mapped_files():
+    np.save("constants.npy", np.arange(STEPS))
+    constants = np.load("constants.npy", mmap_mode="r")
+    outer = np.memmap("outer", float, "w+", shape=(3, 4000))
+
+    def step(inner, i):
+        outer[i % 3] += constants[i]
+        inner += i
+        return inner
+
+    loop(step, lambda: np.lib.format.open_memmap("inner.npy", "w+", float, (5,))[1:]).flush()
+    outer.flush()
+
+
+def open_files():
+    with (
+        open("text", "w") as text,
+        open("appended", "a", buffering=1) as appended,
+        open("binary", "wb", buffering=0) as binary,
+        open("wide", "w", encoding="utf-16") as wide,
+        open("table", "w+", newline="") as table,
+    ):
+        rows = csv.writer(table)
+        for file in (text, appended, wide):
+            print("heading", file=file)
+        binary.write(b"count?")
+
+        def step(_, i):
+            for file in (text, appended, wide):
+                print("é", i, file=file, flush=i % 2)
+            binary.write(bytes([i]))
+            rows.writerow([i, i])
+
+        try:
+            loop(step)
+        finally:
+            print("end", file=text)
+        binary.seek(5)
+        binary.write(b"!")
+
+
+def files_opened_in_steps():
+    shutil.rmtree("out", ignore_errors=True)
+    os.mkdir("out")
+    Path("out/log").write_text("heading\n")
+    if os.path.exists("notes"):
+        os.remove("notes")
+    if os.path.exists("history"):
+        os.rename("history", "history.old")
+
+    def step(_, i):
+        np.save(f"out/{i}.npy", i)
+        for name in ("out/log", "notes", "history", f"part-{i // 4}"):
+            is_new = not os.path.exists(name)
+            with open(name, "a") as file:
+                print(is_new, i, file=file)
+
+    loop(step)
+
+
+def logging_and_reading():
+    logger, handler = logging.Logger("natural"), logging.FileHandler("log", "w")
+    logger.addHandler(handler)
+    logger.info("begun")
+    if not os.path.exists("lines"):
+        Path("lines").write_text("".join(f"é{i}\n" for i in range(99)))
+    with open("lines") as lines, open(f"at-{time.time_ns()}", "w") as timed:
+        loop(lambda _, i: logger.info(lines.readline().strip()) or print(i, file=timed))
+    handler.close()
+    os.rename(timed.name, "timed")
+
+
+def several_loops():
+    rng, history, u = np.random.default_rng(1), [], np.zeros(10_000)
+
+    def step(x, i, stage):
+        pause(i if stage == 2 else 0)
+        history.append(x)
+        u[i] += x
+        print(stage, i, file=out)
+        return x + rng.random()
+
+    def run(stage):
+        print("stage", stage, len(history), file=out)
+        return hcrt.iterate(functools.partial(step, stage=stage), rng.random, STEPS), history[-1], u.sum()
+
+    with open("out", "w") as out:
+        return [run(stage) for stage in range(4)], history
+
+
+def ranks_together():
+    comm = world().Dup()
+    u, v = np.zeros(4), np.zeros(4)
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    requests = [comm.Send_init(u, right), comm.Recv_init(v, left)]
+    if comm.rank == 0:
+        Path("all").write_text("heading\n")
+    comm.Barrier()
+    with open("all", "a") as out:
+
+        def step(_, i):
+            u[:] = v + comm.rank + i
+            type(requests[0]).Startall(requests)
+            type(requests[0]).Waitall(requests)
+            for turn in range(comm.size):
+                if turn == comm.rank:
+                    print(v[0], file=out, flush=True)
+                comm.Barrier()
+
+        loop(step)
+    for request in requests:
+        request.Free()
+    return v.tolist()
+
+
+def python_generator():
+    squares = (i * i for i in itertools.count())
+    return loop(lambda total, i: total + next(squares), 0)
+
+
+def compressed():
+    with gzip.open("out.gz", "at") as gz, lzma.open("out.xz", "wt") as xz:
+        loop(lambda _, i: print(i, file=gz, flush=True) or print(i, file=xz))
+    with gzip.open("out.gz") as gz, lzma.open("out.xz") as xz:
+        lines = gz.read(), xz.read()
+    os.remove("out.gz")  # It holds the time.
+    return lines
+
+
+def hdf5():
+    import h5py
+
+    with h5py.File("out.h5", "w") as file:
+        loop(lambda _, i: file.create_dataset(str(i), data=[i]) and None)
+    with h5py.File("out.h5") as file:
+        return sorted(file)
+
+
+def hdf5_in_steps():
+    import h5py as h5
+
+    def step(_, i):
+        with h5.File("out.h5", "a") as file:
+            file[str(i)] = i
+
+    h5.File("out.h5", "w").close()
+    loop(step)
+
+
+def database():
+    connection = sqlite3.connect("out.db")
+    connection.executescript("drop table if exists steps; create table steps (i)")
+    loop(lambda _, i: connection.execute("insert into steps values (?)", [i]) and connection.commit())
+    rows = connection.execute("select i from steps").fetchall()
+    connection.close()
+    os.remove("out.db")
+    return rows
+
+
+def c_library():
+    libc = ctypes.CDLL(None)
+    libc.srand(1)
+    return loop(lambda total, i: total + libc.rand(), 0)
+
+
+def other_program():
+    Path("out").write_text("")
+    loop(lambda _, i: subprocess.call(f"echo {i} >> out", shell=True))
+
+
+def temporary_folder():
+    with tempfile.TemporaryDirectory() as folder:
+        loop(lambda _, i: Path(folder, str(i)).touch())
+        return len(os.listdir(folder))
+
+
+def counter_in_a_file():
+    Path("count").write_text("0")
+    loop(lambda _, i: Path("count").write_text(str(int(Path("count").read_text()) + i)))
+
+
+def result(name):
+    return repr(globals()[name]())
+
+
+if __name__ == "__main__":
+    Path(f"result-{hcrt.here().rank}").write_text(result(sys.argv[1]))
