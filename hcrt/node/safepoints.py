@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Receipt
 from hcrt.node.uplink import Uplink
+from hcrt.wire import memory
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
@@ -60,7 +61,11 @@ class SafePoints:
             self._uplink.loop.after(_ROOM_SECONDS, self._room.clear)  # The move may be given up.
             self._uplink.tell(Prepared(command.crew))
 
-        self._uplink.fabric.allocate(command.size, done)
+        # At the destination the state is held twice: as it arrives, and in the new process.
+        if error := memory.shortage(command.size * (1 if command.leaves else 2) * command.ranks):
+            self._uplink.tell(Prepared(command.crew, error))
+        else:
+            self._uplink.fabric.allocate(command.size, done)
 
     def hold_at(self, command: HoldAt) -> None:
         self._channel.send(command)  # First, so that it is there when the page makes the worker look.

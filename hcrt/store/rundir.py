@@ -29,6 +29,7 @@ class RunDirectory:
         self.journal = self.path / "journal.jsonl"
         self.launch_log = self.path / "launch.log"
         self.all_checkpoints = self.path / "checkpoints"
+        self.undo_logs = self.path / "files"
         self.letters = self.path / "letters"
 
     @classmethod

@@ -94,6 +94,7 @@ class Prepare(ModuleMessage):
 
     size: int
     leaves: bool
+    ranks: int = 1  # The most that the crew has on one machine, which may all need as much.
 
 
 class Save(ModuleMessage):
@@ -262,7 +263,7 @@ class Waiting(ModuleMessage):
 
 
 class Prepared(ModuleMessage):
-    pass
+    error: str = ""  # Why there is no room for the state.
 
 
 class Restored(ModuleMessage):

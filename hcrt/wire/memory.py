@@ -7,11 +7,18 @@ from pathlib import Path
 # For each version of cgroups: the files of the limit and the use, and the counts of droppable cache.
 _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
 _VERSION_2 = "memory.max", "memory.current", ("inactive_file", "active_file")
+_SPARE = 32 << 20
 
 
 def available(proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """Return the bytes that are free both on this machine and in each cgroup that holds this process."""
     return min(1024 * _counts(proc / "meminfo")["MemAvailable:"], *_left_in_cgroups(proc, cgroups), 1 << 62)
+
+
+def shortage(needed: int, free: int | None = None) -> str:
+    """Return why a job may not take so much more memory, to follow "rank 3 " in a sentence, if it may not."""
+    free = max((available() if free is None else free) - _SPARE, 0)
+    return f"needs {needed >> 20} MiB more memory for that, and {free >> 20} MiB are free" * (needed > free)
 
 
 def private_bytes() -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from hcrt.store.rundir import RunDirectory
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
@@ -159,7 +160,7 @@ class LoopProgress:
 
     @property
     def _log_path(self) -> Path:
-        return Path(self._node.setup.dir, "files", f"{self._node.page[slots.JOB]}.undo")
+        return RunDirectory(self._node.setup.dir).undo_logs / f"{self._node.page[slots.JOB]}.undo"
 
     @cached_property
     def _log(self) -> "UndoLog":

@@ -35,17 +35,16 @@ def mark(name):
 
 def count():
     """Step until the file `go` appears. Return the step at which this attempt began."""
-    first = []
+    first = {}
 
     def step(done, i):
-        if not first:
-            first.append(i)
+        first.setdefault(hcrt.here().attempt, i)
         Path("stepping").touch()
         time.sleep(0.01)
         return os.path.exists("go")
 
     hcrt.iterate(step, lambda: False, until=bool)
-    return first[0]
+    return first[hcrt.here().attempt]
 '''
 
 

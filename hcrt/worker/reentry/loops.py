@@ -31,7 +31,6 @@ _MOST_KEPT_BYTES, _MOST_LOOPS = 1 << 30, 10_000
 _FREE_SECONDS, _SHARE_OF_TIME = 2.0, 0.1
 _TOO_MANY = "has finished loops whose results are too many to keep: use one outer loop"
 _MOST_TRIED_MEMBERS = 20_000
-_SPARE_MEMORY = 32 << 20
 
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # It is copied far faster.
 
@@ -167,20 +166,16 @@ def _admit_kept(size: int) -> None:
 
 
 def _memory_check(is_move: bool, prepared: int, neighbours: int) -> Callable[[int], None]:
-    """Return a function that declines a size of snapshot for which this rank's share of memory is too small.
+    """Return a function that declines a size of snapshot for which there is too little memory.
 
     In a move there is a second snapshot at the destination, and a second process. The nodes may have
     `prepared` room for both snapshots.
     """
-    free = (memory.available() - _SPARE_MEMORY) // neighbours
-    process = memory.private_bytes() if is_move else 0
+    free, process = memory.available(), memory.private_bytes() if is_move else 0
 
     def admit(size: int) -> None:
-        needed = (1 + is_move) * max(size - prepared, 0) + process
-        if needed > free:
-            raise saving.NoRoom(
-                f"needs {needed >> 20} MiB more memory for that, and {max(free, 0) >> 20} MiB are free"
-            )
+        if why := memory.shortage(neighbours * ((1 + is_move) * max(size - prepared, 0) + process), free):
+            raise saving.NoRoom(why)
 
     return admit
 
