@@ -32,6 +32,7 @@ from hcrt.worker.reentry.variables import UNBOUND, Variable, names_in
 STATE, CALLS = "state", "calls"  # Names of roots.
 
 _INLINE_BYTES = 1 << 16
+_PLACES = frozenset({"hcrt.worker.here.Here", "hcrt.net.Embedded"})  # A successor keeps its own.
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _BUFFERS = frozenset({"_ctypes.Array", "_ctypes.Structure", "mpi4py.MPI.Win"})  # C may hold their addresses.
 
@@ -147,7 +148,7 @@ class _Saver(pickles.Pickler):
             self._seen.add((id(holder), name))
             if self.strict and (why := kinds.hidden_state(value, self._program.owns)):
                 raise Declined(f"uses `{name}` in its loop, {why}")
-            if kinds.base_names(type(value))[0] != "hcrt.worker.here.Here":
+            if kinds.base_names(type(value))[0] not in _PLACES:
                 local = self._survey.is_unchanged(variable, value) and meaning(self._survey, name, value)
                 self.dump(_Call("variable", name))
                 self.dump(_Call("assign", self._holder(holder), value, local))
