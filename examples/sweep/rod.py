@@ -21,7 +21,8 @@ for _ in range(steps):
 
 if comm.rank == 0:
     exact = math.exp(-4 * math.pi**2 * spread)
-    print(f"after {steps} steps the wave's height is {wave[0]:.5f}; in theory, {exact:.5f}")
+    # `hcrt report` makes a column of each NAME=VALUE in the last line.
+    print(f"error={abs(wave[0] / exact - 1):.2e} height={wave[0]:.5f} steps={steps}")
     Path("rod.out").write_text(f"{wave[0]}\n")
     if not math.isclose(wave[0], exact, rel_tol=1e-3):
         sys.exit("wrong: they differ by more than 0.1%")

@@ -24,11 +24,13 @@ from hcrt.schedule.records import (
     Submitted,
     Traffic,
 )
-from hcrt.schedule.state import RunState
+from hcrt.schedule.state import JobEntry, RunState
 from hcrt.topology.network import Network
-from hcrt.views.words import news
+from hcrt.views.words import REOPENED, headline, news, page_text
 
-MarkKind = Literal["launch", "move", "fault", "node"]
+MarkKind = Literal["launch", "move", "fault", "node", "requeue"]
+
+_DIED = "the launch died"
 
 
 class Place(Struct):
@@ -46,6 +48,14 @@ class Stint(Struct, array_like=True, gc=False):
     start: float
     end: float = 0.0
     outcome: str = "running"  # Or a job's end state, "moved" or "requeued".
+    reason: str = ""
+
+
+class LaunchSpan(Struct):
+    nodes: int
+    start: float
+    end: float = 0.0
+    died: bool = False  # It then lasted until some time after `end`, its last record.
 
 
 class Outage(Struct):
@@ -67,19 +77,22 @@ class History:
         """`live_at` is the present time, if the run is live."""
         self.run_state = RunState()
         self.network: Network | None = None  # The largest that the run had.
-        self.launches: list[Launched] = []
+        self.began: float | None = None  # The first launch's time, in seconds since the epoch.
+        self.launches: list[LaunchSpan] = []
         self.now = 0.0
-        self.capacity = 0.0  # Node-seconds, busy or not.
         self.places: list[Place] = []
         self.stints: list[Stint] = []
         self.waits: list[tuple[float, float]] = []  # From and until, for each stay in the queue.
-        self.first_waits: dict[int, float] = {}  # By job, from its submission to its first start.
+        # By job, from its submission to its first start, or until now if it still waits for that.
+        self.first_waits: dict[int, float] = {}
+        self.starts: dict[int, float] = {}  # By job, when its latest attempt began.
+        self._requeues: dict[int, str] = {}  # By job, why it was last queued again.
         self.outages: list[Outage] = []
         self.marks: list[Mark] = []
         self.traffic: Counter[tuple[int, int]] = Counter()  # Bytes both ways, by the rows of a link's ends.
         self.faulty: set[tuple[int, int]] = set()  # Links that ever were, by rows too.
         self._origin: float | None = None  # The time of the epoch at which the clock read 0, while it goes.
-        self._began = 0.0  # What the clock read at the latest launch.
+        self._live_at = live_at
         self._rows: dict[int, int] = {}
         self._place_ids: dict[tuple[int, ...], int] = {}
         self._staying: dict[int, Stint] = {}
@@ -89,18 +102,35 @@ class History:
             self._take(record)
         if self._origin is not None:
             if live_at is None:
-                self._take(Stopped(records[-1].time, "the launch died"))
+                self._take(Stopped(records[-1].time, _DIED))
             else:
                 self.now = max(self.now, live_at - self._origin)
-        self._halt("running")
         self.waits += [(since, self.now) for since in self._queued.values()]
+        if self.launches:
+            self.first_waits = {job: self.now - at for job, at in self._queued.items()} | self.first_waits
+        self._halt("running")
+
+    @property
+    def capacity(self) -> float:
+        """The node-seconds of all launches, busy or not."""
+        return sum(launch.nodes * (launch.end - launch.start) for launch in self.launches)
+
+    def elapsed(self, job: JobEntry) -> float | None:
+        """Return the seconds of a job's latest attempt, as `hcrt jobs` counts them."""
+        return None if job.started is None else max((job.ended or self._live_at or 0) - job.started, 0)
+
+    def reason(self, job: JobEntry) -> str:
+        """Say why a job waits or ended as it did, or else why it had to run again."""
+        again = self._requeues.get(job.id)
+        return self.run_state.reason(job) or (f"was queued again: {again}" if again else "")
 
     def _take(self, record: Record) -> None:
-        # A node stamps a job's start and end itself, so the journal's times are only nearly in order.
-        at = self.now if self._origin is None else round(max(record.time - self._origin, self._began), 6)
-        if not isinstance(
-            record, Launched
-        ):  # Nobody knows how long a launch that died outlived its last record.
+        if isinstance(record, Launched) and self._origin is not None:
+            self._take(Stopped(self._origin + self.now, _DIED))
+        at = self.now
+        if self._origin is not None:
+            # A node stamps a job's start and end itself, so the journal's times are only nearly in order.
+            at = round(max(record.time - self._origin, self.launches[-1].start), 6)
             self.now = max(self.now, at)
         known_faults = self.run_state.faults
         self.run_state.apply(record)
@@ -109,13 +139,15 @@ class History:
                 self._queued[record.id] = at
             case Started():
                 self.first_waits.setdefault(record.id, self._leave_queue(record.id, at))
+                self.starts[record.id] = at
                 self._arrive(record.id, record.nodes, at)
             case Ended():
-                self._depart(record.id, at, record.state)
+                self._depart(record.id, at, record.state, record.reason)
                 self._leave_queue(record.id, at)
             case Requeued():
-                self._depart(record.id, at, "requeued")
-                self._queued.setdefault(record.id, at)
+                self._depart(record.id, at, "requeued", record.reason)
+                self._requeue(record.id, at, record.reason or REOPENED)
+                self._mark(at, "requeue", record)
             case Moved():
                 self._depart(record.id, at, "moved")
                 self._arrive(record.id, record.nodes, at)
@@ -132,11 +164,13 @@ class History:
                 self.faulty.update(links)
                 self._mark(at, "fault", record, sorted({row for ends in links for row in ends}))
             case Launched():
-                self._halt("requeued")
                 self._launch(record)
                 self._mark(self.now, "launch", record)
             case Stopped():
-                self._halt("requeued")
+                for job in self._staying:
+                    self._requeue(job, self.now, f"stopped: {record.reason}")
+                self._halt("requeued", f"stopped: {record.reason}")
+                self.launches[-1].died = record.reason == _DIED
                 self._mark(self.now, "launch", record)
 
     def _mark(self, at: float, kind: MarkKind, record: Record, rows: Iterable[int] = ()) -> None:
@@ -151,21 +185,28 @@ class History:
         assert network
         if self.network is None or network.size >= self.network.size:
             self.network = network
-        self.launches.append(record)
-        self._origin, self._began = record.time - self.now, self.now
+        if self.began is None:
+            self.began = record.time
+        self.launches.append(LaunchSpan(network.size, self.now))
+        self._origin = record.time - self.now
         self._rows = {node: row for row, node in enumerate(network.nodes)}
         self._place_ids = {}
 
-    def _halt(self, outcome: str) -> None:
+    def _halt(self, outcome: str, reason: str = "") -> None:
+        """Stop the clock, and end all that was going on."""
         if self._origin is None:
             return
         self._origin = None
-        self.capacity += len(self._rows) * (self.now - self._began)
+        self.launches[-1].end = self.now
         for job in list(self._staying):
-            self._depart(job, self.now, outcome)
-            self._queued[job] = self.now
+            self._depart(job, self.now, outcome, reason)
         for row in list(self._out):
             self._change_node(row, "up", self.now)
+
+    def _requeue(self, job: int, at: float, reason: str) -> None:
+        self._queued.setdefault(job, at)
+        self._requeues[job] = reason
+        self.starts.pop(job, None)
 
     def _leave_queue(self, job: int, at: float) -> float:
         since = self._queued.pop(job, at)
@@ -182,9 +223,10 @@ class History:
         self._staying[job] = Stint(job, self._place_ids[nodes], at)
         self.stints.append(self._staying[job])
 
-    def _depart(self, job: int, at: float, outcome: str) -> None:
+    def _depart(self, job: int, at: float, outcome: str, reason: str = "") -> None:
         if stint := self._staying.pop(job, None):
             stint.end, stint.outcome = max(at, stint.start), outcome
+            stint.reason = page_text(headline(reason)) if reason else ""
 
     def _change_node(self, row: int, state: str, at: float) -> None:
         if outage := self._out.pop(row, None):

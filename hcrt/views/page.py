@@ -4,6 +4,7 @@ Users' text reaches the page only inside that JSON, and the scripts set it only 
 the page's security policy lets no other script run and nothing be fetched.
 """
 
+import os
 import shlex
 import time
 from base64 import b64encode
@@ -18,13 +19,13 @@ from hcrt.schedule.records import Command, Function
 from hcrt.schedule.state import JobEntry
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
+from hcrt.views.columns import columns
 from hcrt.views.history import History
-from hcrt.views.words import FAILED_STATES, STATES, last_words, printable, printed, shorten
+from hcrt.views.words import FAILED_STATES, STATES, last_words, page_text, printable, printed
 
-_SCRIPTS = ("common.js", "timeline.js", "summary.js", "table.js")
-_LOGS = 1000  # Jobs whose last output the page holds.
+_SCRIPTS = ("common.js", "columns.js", "details.js", "timeline.js", "summary.js", "plot.js", "table.js")
 _LAST_LINES = 12
-_LONGEST_TEXT = 2000
+_OUTPUT_ROOM = 20_000_000  # Characters of all jobs' output together, which a browser still opens quickly.
 
 
 def page(rundir: RunDirectory) -> str:
@@ -39,28 +40,39 @@ def page(rundir: RunDirectory) -> str:
 
 
 def describe(rundir: RunDirectory) -> dict[str, Any]:
-    """All that the page shows. It leaves out the jobs' environments, which may hold secrets."""
+    """Return all that the page shows. It leaves out the jobs' environments, which may hold secrets."""
     live = rundir.is_live()
     history = History(JournalReader(rundir).read(), time.time() if live else None)
     run_state, network = history.run_state, history.network
     launch, counts = run_state.launch, run_state.counts
+    jobs = list(run_state.jobs.values())
+    logs = set(os.listdir(folder)) if (folder := rundir.log(0).parent).exists() else set()
+    with_logs = [job for job in jobs if f"{job.id}.log" in logs]
+    last_lines = {job.id: printed(rundir, job) for job in with_logs if job.state == "done"}
+    output = _output(rundir, with_logs)
     return {
         "title": printable(rundir.path.name),
         "live": live,
         "launch": launch
         and {
-            "began": history.launches[0].time,
-            "count": len(history.launches),
+            "began": history.began,
             "machines": len({site.machine for site in launch.sites}),
             "nodes": len(launch.sites),
             "settings": printable(f"{launch.topology}, allocator {launch.allocator}, queue {launch.queue}"),
         },
+        "launches": history.launches,
         "counts": {state: counts[state] for state in STATES if counts[state]},
         "duration": history.now,
         "capacity": history.capacity,
         "nodes": [network.name(node) for node in network.nodes] if network else [],
-        "jobs": [_job(rundir, history, job) for job in run_state.jobs.values()],
-        "output": _output(rundir, list(run_state.jobs.values())),
+        "columns": columns(history, last_lines),
+        "work": [page_text(_work(job)) for job in jobs],
+        "results": {
+            job.id: page_text(text) for job in jobs if (text := last_lines.get(job.id) or _json(job))
+        },
+        "output": output,
+        "lastLines": _LAST_LINES,
+        "omitted": [job.id for job in with_logs if job.id not in output],
         "places": history.places,
         "stints": history.stints,
         "waits": history.waits,
@@ -73,21 +85,8 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
     }
 
 
-def _job(rundir: RunDirectory, history: History, job: JobEntry) -> tuple[object, ...]:
-    """A job's row, in the order in which common.js names its cells."""
-    wait = history.first_waits.get(job.id)
-    return (
-        job.id,
-        _text(job.name),
-        job.state,
-        job.options.ranks,
-        wait and round(wait, 6),
-        job.attempts,
-        _text(history.run_state.reason(job)),
-        _text(_work(job)),
-        _text(" ".join(f"{key}={value}" for key, value in (job.parameters or {}).items())),
-        _text(printed(rundir, job) if job.result is None else msgspec.json.encode(job.result).decode()),
-    )
+def _json(job: JobEntry) -> str:
+    return "" if job.result is None or job.state != "done" else msgspec.json.encode(job.result).decode()
 
 
 def _work(job: JobEntry) -> str:
@@ -96,11 +95,12 @@ def _work(job: JobEntry) -> str:
     return job.task.target if isinstance(job.task, Function) else job.task.label
 
 
-def _text(text: str) -> str:
-    return shorten(printable(text, keep="\n"), _LONGEST_TEXT)
-
-
 def _output(rundir: RunDirectory, jobs: list[JobEntry]) -> dict[int, str]:
-    """The last lines that jobs printed. In a large run, those that failed come first."""
-    started = sorted((job for job in jobs if job.attempts), key=lambda job: job.state not in FAILED_STATES)
-    return {job.id: "\n".join(last_words(rundir, job, _LAST_LINES)) for job in started[:_LOGS]}
+    """Return the last lines of as many jobs as there is room for, the failed ones first."""
+    output, room = {}, _OUTPUT_ROOM
+    for job in sorted(jobs, key=lambda job: job.state not in FAILED_STATES):
+        if room <= 0:
+            break
+        output[job.id] = "\n".join(last_words(rundir, job, _LAST_LINES))
+        room -= len(output[job.id])
+    return output

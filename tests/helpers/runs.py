@@ -8,6 +8,7 @@ from hcrt.schedule.records import (
     Created,
     Ended,
     Faulted,
+    Function,
     Launched,
     Moved,
     Moving,
@@ -78,6 +79,24 @@ def eventful(path, records=EVENTFUL):
     rundir = RunDirectory.create(path, records)
     rundir.log(4).parent.mkdir()
     rundir.log(4).write_bytes(frame(0, "e", b"caf\xe9 <b>last words</b> \x1b[31m\n"))
+    return rundir
+
+
+def study(path, cases, failed=()):
+    """Make a run of a job for each pair of parameters and a result. Bytes are what a command printed."""
+    records = [EVENTFUL[0], launched(T)]
+    for job, (parameters, result) in enumerate(cases, 1):
+        task, value = (Command(("solver",)), None) if isinstance(result, bytes) else (Function("m:f"), result)
+        records += [
+            Submitted(T, job, task, Options(name=f"case-{job}"), parameters=parameters),
+            Started(T + job, job, (0,)),
+            Ended(T + job + 1, job, "failed" if job in failed else "done", result=value),
+        ]
+    rundir = RunDirectory.create(path, [*records, Stopped(records[-1].time, "it is over")])
+    rundir.log(1).parent.mkdir()
+    for job, (_, result) in enumerate(cases, 1):
+        if isinstance(result, bytes):
+            rundir.log(job).write_bytes(frame(0, "o", result))
     return rundir
 
 

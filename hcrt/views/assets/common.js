@@ -4,19 +4,20 @@
 const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("data").textContent);
 
-// Ids count up from 1 without gaps.
-const jobs = run.jobs.map(([id, name, state, ranks, wait, attempts, note, work, parameters, result]) => ({
-  id, name, state, ranks, wait, attempts, note, work, parameters, result,
-  stints: [], start: null, seconds: null, subcube: "", matches: true, rare: false,
-}));
+// One of hcrt's own columns. A parameter or a result may have the same title.
+const named = (title) => run.columns.find((column) => column.title === title && !["parameter", "result"].includes(column.kind));
+const jobs = (() => {
+  const [ids, names, states, ranks, waits, reasons] = ["Job", "Name", "State", "Ranks", "Wait", "Reason"].map((title) => named(title).cells);
+  return ids.map((id, index) => ({
+    id, index, name: names[index], state: states[index], ranks: ranks[index], wait: waits[index], reason: reasons[index],
+    stints: [], matches: true, rare: false,
+  }));
+})();
 for (const place of run.places) place.size = sum(place.rows, ([, count]) => count);
-const stints = run.stints.map(([id, placeId, start, end, outcome]) => {
-  const job = jobs[id - 1], place = run.places[placeId];
-  const stint = { job, place, start, end, outcome, before: job.stints.at(-1) };
+const stints = run.stints.map(([id, placeId, start, end, outcome, reason]) => {
+  const job = jobs[id - 1], place = run.places[placeId];  // Ids count up from 1 without gaps.
+  const stint = { job, place, start, end, outcome, reason, before: job.stints.at(-1) };
   job.stints.push(stint);
-  job.start ??= start;
-  job.seconds += end - start;
-  job.subcube = place.name;
   return stint;
 });
 const landings = stints.filter((stint) => stint.before?.outcome === "moved");
@@ -26,11 +27,35 @@ function sum(items, value) {
   return items.reduce((total, item) => total + value(item), 0);
 }
 
+function extent(values) {
+  return values.reduce(([least, most], value) => [Math.min(least, value), Math.max(most, value)], [Infinity, -Infinity]);
+}
+
+function grouped(items, key) {
+  const groups = new Map();
+  for (const item of items) (groups.get(key(item)) ?? groups.set(key(item), []).get(key(item))).push(item);
+  return groups;
+}
+
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
   made.append(...children);
   return made;
+}
+
+function legendItem(symbol, tint, text) {
+  const sample = element("span", "", symbol);
+  sample.style.color = tint;
+  return element("li", "", sample, " ", text);
+}
+
+function showTip(event, text) {
+  const tip = byId("tip");
+  tip.textContent = text;
+  tip.hidden = !text;
+  tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
+  tip.style.top = `${event.clientY + 14}px`;
 }
 
 function colour(name) {
@@ -56,16 +81,18 @@ function onRestyle(draw) {
 
 const number = (value) => value.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const shorten = (text, room) => (text.length <= room ? text : `${text.slice(0, room - 1)}…`);
+const firstLine = (text) => text.trim().split("\n", 1)[0];
 
-// A length of time, exact to `step` seconds if that is given.
+// A length of time, exact to `step` seconds if that is given, and otherwise rounded as `hcrt jobs` rounds it.
 function span(seconds, step) {
-  if (seconds === null) return "";
-  step ??= seconds < 1e-3 ? 1e-6 : seconds < 1 ? 1e-3 : seconds < 60 ? 0.1 : seconds < 3600 ? 1 : seconds < 86400 ? 60 : 3600;
+  if (!step && seconds >= 3600) seconds = Math.floor(Math.round(seconds) / 60) * 60;
+  step ??= seconds < 1e-3 ? 1e-6 : seconds < 1 ? 1e-3 : seconds < 59.5 ? 0.1 : 1;
   const digits = Math.max(Math.ceil(-Math.log10(step) - 1e-9), 0);
   let rest = Math.round(seconds / step) * step;
   if (rest > 0 && rest < 1 && digits > 2) return `${+(rest * 1000).toFixed(digits - 3)} ms`;
   const parts = [];
-  for (const [unit, length] of [["d", 86400], ["h", 3600], ["min", 60]]) {
+  for (const [unit, length] of [["h", 3600], ["min", 60]]) {
     const count = Math.floor(rest / length + 1e-12);
     if (count) parts.push(`${count} ${unit}`);
     rest -= count * length;
@@ -77,22 +104,4 @@ function span(seconds, step) {
 function bytes(count) {
   const power = Math.min(Math.floor(Math.log10(count || 1) / 3), 4);
   return `${+(count / 1000 ** power).toPrecision(3)}\u00a0${["B", "kB", "MB", "GB", "TB"][power]}`;
-}
-
-function describeStint({ place, start, end, outcome }) {
-  return `${place.name} from ${span(start)}, for ${span(end - start)}: ${outcome}`;
-}
-
-function showDetails(job) {
-  const dialog = byId("details");
-  const facts = {
-    State: job.state, Reason: job.note, Runs: job.work, Ranks: String(job.ranks), Parameters: job.parameters,
-    Waited: span(job.wait), Places: job.stints.map(describeStint).join("\n"), Result: job.result,
-    "Last output": run.output[job.id],
-  };
-  dialog.querySelector("h2").textContent = `Job ${job.id}: ${job.name}`;
-  dialog.querySelector("dl").replaceChildren(
-    ...Object.entries(facts).flatMap(([term, text]) => (text ? [element("dt", "", term), element("dd", "", text)] : [])),
-  );
-  dialog.showModal();
 }

@@ -1,7 +1,7 @@
 // Nodes against time, and below it, on the same axis, the busy nodes and the length of the queue.
 
 const drawTimeline = (() => {
-  const canvas = byId("timeline"), tip = byId("tip");
+  const canvas = byId("timeline");
   const WHOLE = [0, run.duration || 1], SHORTEST = 1e-5;
   const STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
   const TOP = 12, STRIP = 44, GAP = 24, AXIS = 22;
@@ -33,6 +33,7 @@ const drawTimeline = (() => {
     pen.beginPath();
     pen.rect(left, 0, width, height);
     pen.clip();
+    drawAbsences();
     drawOutages();
     layers.forEach(drawLayer);
     drawNames();
@@ -101,6 +102,18 @@ const drawTimeline = (() => {
     }
   }
 
+  // The rows are those of the largest launch. A smaller one had only the first of them.
+  function drawAbsences() {
+    for (const { nodes, start, end } of run.launches.filter((launch) => launch.nodes < rows)) {
+      const first = Math.max(x(start), left), last = Math.min(x(end), left + width);
+      if (last <= first) continue;
+      pen.clearRect(first, y(nodes), last - first, bottom - y(nodes));
+      pen.fillStyle = colour("quiet");
+      const text = "not in this launch", room = last - first - pen.measureText(text).width;
+      if (room > 8 && bottom - y(nodes) >= 13) pen.fillText(text, first + room / 2, (y(nodes) + bottom) / 2);
+    }
+  }
+
   function drawOutages() {
     for (const { row, state, start, end } of run.outages) {
       const first = Math.max(x(start), left), last = Math.min(x(end), left + width), tall = Math.max(rowHeight - 1, 1.5);
@@ -128,7 +141,7 @@ const drawTimeline = (() => {
   }
 
   function drawMarks() {
-    const colours = { launch: colour("quiet"), move: colour("move"), fault: colour("failed"), node: colour("failed") };
+    const colours = { launch: colour("quiet"), move: colour("move"), fault: colour("failed"), node: colour("failed"), requeue: colour("requeued") };
     pen.strokeStyle = colours.fault;
     for (const { time, kind, rows } of marks) {
       if (time < from || time > to) continue;
@@ -198,10 +211,7 @@ const drawTimeline = (() => {
     canvas.setPointerCapture(event.pointerId);
   });
   canvas.addEventListener("pointermove", (event) => {
-    tip.textContent = dragged === null ? tipAt(event) : "";
-    tip.hidden = !tip.textContent;
-    tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20), 0)}px`;
-    tip.style.top = `${event.clientY + 14}px`;
+    showTip(event, dragged === null ? tipAt(event) : "");
     if (dragged === null || !picture) return;
     pen.putImageData(picture, 0, 0);
     pen.fillStyle = `${colour("accent")}44`;
@@ -211,7 +221,7 @@ const drawTimeline = (() => {
     if (dragged === null) return;
     const [start, end] = [dragged, event.offsetX].sort((a, b) => a - b), stint = stintAt(event);
     dragged = null;
-    tip.hidden = true;
+    showTip(event, "");
     if (end - start > 4) return zoom(timeAt(start), timeAt(end));
     if (picture) pen.putImageData(picture, 0, 0);
     if (stint) showDetails(stint.job);
@@ -220,15 +230,11 @@ const drawTimeline = (() => {
     dragged = null;
     draw();
   });
-  canvas.addEventListener("pointerleave", () => (tip.hidden = true));
+  canvas.addEventListener("pointerleave", (event) => showTip(event, ""));
   byId("unzoom").addEventListener("click", () => zoom(...WHOLE));
   onRestyle(draw);
 
-  function addToLegend(symbol, name, text) {
-    const sample = element("span", "", symbol);
-    sample.style.color = `var(--${name})`;
-    byId("legend").append(element("li", "", sample, " ", text));
-  }
+  const addToLegend = (symbol, name, text) => byId("legend").append(legendItem(symbol, `var(--${name})`, text));
 
   for (const [name, layer] of layers) {
     const sizes = run.places.filter((place) => place.colour === name).map((place) => place.size).sort((a, b) => a - b);
@@ -236,6 +242,7 @@ const drawTimeline = (() => {
     if (sizes.length) addToLegend("■", name, (least < most ? `${least}–` : "") + counted(most, "node"));
     else if (layer.length) addToLegend("■", name, { requeued: "requeued or cancelled", timeout: "timed out" }[name] ?? name);
   }
+  if (run.launches.some((launch) => launch.nodes < rows)) addToLegend("□", "quiet", "not in this launch");
   if (landings.length) addToLegend("↓", "move", "migration");
   if (marks.some((mark) => mark.rows.length)) addToLegend("✕", "failed", "link fault");
   for (const state of new Set(run.outages.map((outage) => outage.state))) {

@@ -1,5 +1,7 @@
 """The report: its figures, and the page in a real browser."""
 
+import random
+import re
 import shutil
 from contextlib import closing
 
@@ -9,12 +11,23 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from hcrt.cli.verbs import cli
-from hcrt.schedule.records import Command, Context, Ended, Moving, Options, Started, Stopped, Submitted
+from hcrt.schedule.records import (
+    Alive,
+    Command,
+    Context,
+    Ended,
+    Moving,
+    Options,
+    Requeued,
+    Started,
+    Stopped,
+    Submitted,
+)
 from hcrt.store.journal import Journal
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.history import History
 from hcrt.views.page import page as html
-from tests.helpers.runs import EVENTFUL, T, eventful, launched, simulated, up_to
+from tests.helpers.runs import EVENTFUL, HOSTILE, T, eventful, launched, simulated, study, submitted, up_to
 
 # The mean colour of five pixels of the timeline.
 COLOUR_AT = """([x, y]) => {
@@ -122,7 +135,7 @@ def test_the_page_tells_what_happened(visit, tmp_path):
         "Jobs": "6",
         "Duration": "10 s",
         "Utilisation": "62.5%",  # (4 * 8 + 2 * 8 + 1 + 1) / (8 * 10)
-        "Mean wait": "1.5 s",
+        "Mean wait": "≥\xa04.3 s",  # (0 + 1 + 4 + 1 + 10 + 10) / 6
         "Migrations": "1",
         "Faults": "2",
     }
@@ -161,6 +174,167 @@ def test_users_text_stays_text(visit, tmp_path):
     assert page.inner_text("#title") == "<i>$run"
     assert page.locator("img, b, i").count() == 0
     assert page.evaluate("window.ran") is None
+
+
+def column(page, title):
+    at = page.locator("#jobs th").all_inner_texts().index(title)
+    return page.locator(f"#jobs td:nth-child({at + 1})").all_inner_texts()
+
+
+def sort_by(page, title):
+    page.locator("#jobs").get_by_role("button", name=re.compile(f"^{title}\\W*$")).click()
+    return column(page, title)
+
+
+def test_numbers_sort_as_numbers_wherever_they_stand(visit, tmp_path):
+    rates = ["-2", "-0.5", "3.2e-7", "0.031", "0.25", "0.5", "0.9", "10"]
+    shuffled = random.Random(1).sample(rates, len(rates))
+    cases = [({"rate": rate}, {"loss": -float(rate), "note": f"at {rate} K"}) for rate in shuffled]
+    page = visit(study(tmp_path, [({}, {"loss": "nan"}), ({}, None), *cases]))
+    assert sort_by(page, "rate") == [*rates, "", ""]
+    assert sort_by(page, "rate") == [*reversed(rates), "", ""]
+    assert sort_by(page, "note")[:8] == [f"at {rate} K" for rate in rates]
+    assert sort_by(page, "loss") == [
+        "-10",
+        "-0.9",
+        "-0.5",
+        "-0.25",
+        "-0.031",
+        "-3.2e-7",
+        "0.5",
+        "2",
+        "nan",
+        "",
+    ]
+
+
+def test_no_digit_that_matters_is_lost(visit, tmp_path):
+    page = visit(study(tmp_path, [({"seed": 2**62 + 1}, -76.02676541), ({"seed": 1}, -76.02676549)]))
+    assert column(page, "seed") == [str(2**62 + 1), "1"]
+    assert column(page, "result") == ["-76.0267654", "-76.0267655"]
+
+
+@pytest.mark.parametrize(
+    ("line", "parts"),
+    [
+        (b'{"loss": 0.5, "fit": {"range": [1, 2]}}', {"loss": "0.5", "fit.range[1]": "2"}),
+        (b"loss=0.5, E = -1.0D-3", {"loss": "0.5", "E": "-1.0D-3"}),
+        (b"converged at step=12", {"result": "converged at step=12", "step": "12"}),
+        (b"[done] caf\xe9", {"result": "[done] caf\\xe9"}),
+    ],
+)
+def test_a_commands_last_line_is_its_result(visit, tmp_path, line, parts):
+    page = visit(study(tmp_path, [({}, b"starting\n" + line + b"\n")]))
+    assert {title: column(page, title)[0] for title in parts} == parts
+
+
+GRID = [
+    ({"rate": rate, "solver": solver}, {"loss": (rate - 2) ** 2 + extra, "steps": 10 * rate})
+    for solver, extra in [("cg", 0.5), ("sor", 0.25)]
+    for rate in (1, 2, 20)
+]
+
+
+def test_the_page_names_the_best_case_and_plots_any_result_against_any_parameter(visit, tmp_path):
+    page = visit(study(tmp_path, GRID))
+    lowest, plot = page.locator("#extremes > div").first, page.locator("#plot")
+    assert lowest.inner_text().splitlines() == ["Lowest loss", "0.25", "case-5", "rate=2, solver=sor"]
+    assert [page.locator(f"#{name} :checked").inner_text() for name in ("x", "series")] == ["rate", "solver"]
+
+    page.fill("#search", "solver=cg rate=2")  # And not 20.
+    assert column(page, "Name") == ["case-2"]
+    page.fill("#search", "solver=cg loss<=1.5")
+    assert column(page, "Name") == ["case-1", "case-2"]
+    expect(lowest).to_contain_text("case-2")
+
+    page.select_option("#y", label="steps")
+    page.select_option("#x", label="solver")
+    expect(lowest).to_contain_text("case-1")
+    plot.click(position={"x": plot.bounding_box()["width"] / 2 + 8, "y": 35})  # The one solver, at the top.
+    expect(page.locator("#details h2")).to_have_text("Job 2: case-2")
+
+
+def test_a_job_that_failed_is_never_the_best(visit, tmp_path):
+    rundir = study(tmp_path, [({"n": n}, f"loss={n}\n".encode()) for n in range(3)], failed={1})
+    page = visit(rundir)
+    assert page.locator("#extremes > div").first.inner_text().splitlines()[:2] == ["Lowest loss", "1"]
+    assert "loss=0" in page.inner_text("#failures")
+
+
+def test_parameters_and_results_stay_text(visit, tmp_path):
+    cases = [({HOSTILE: f"{HOSTILE}{n}", "State": "x"}, {HOSTILE: n, "__proto__": HOSTILE}) for n in (1, 2)]
+    page = visit(study(tmp_path, cases))
+    page.select_option("#series", index=1)
+    assert "<img src=x" in page.inner_text("#extremes") and "</script>" in page.inner_text("#series-legend")
+    assert column(page, "State") == ["done", "done"]
+    assert page.locator("img").count() == 0 and page.evaluate("window.ran") is None
+
+
+BUSY = [EVENTFUL[0], submitted(1, "a", 2), submitted(2, "b"), launched(T, size=2), Started(T, 1, (0, 1))]
+
+
+def test_a_killed_launch_claims_no_more_and_no_less_than_is_known(visit, tmp_path):
+    page = visit(RunDirectory.create(tmp_path / "new", [*BUSY, Alive(T + 9)]))
+    found = figures(page)
+    assert (found["Duration"], found["Utilisation"], found["Mean wait"]) == (
+        "≥\xa09 s",
+        "100.0%",
+        "≥\xa04.5 s",
+    )
+    assert "done/" not in page.inner_text("#figures")
+    assert "The launch died" in page.inner_text("#warning")
+
+    page = visit(RunDirectory.create(tmp_path / "old", [*BUSY[:-1], Started(T + 0.01, 1, (0, 1))]))
+    assert not figures(page)["Utilisation"].endswith("%")
+    assert "does not say when" in page.inner_text("#warning")
+
+
+def test_nodes_that_a_launch_did_not_have_are_not_idle(visit, tmp_path):
+    page = visit(RunDirectory.create(tmp_path, [*BUSY, Alive(T + 5), launched(T + 99), Stopped(T + 104, "")]))
+    assert (colour(page, 0.1, 4), colour(page, 0.7, 4)) == ([0, 0, 0], IDLE)
+    assert figures(page)["Utilisation"] == "20.0%"
+
+
+def test_a_job_that_ran_again_says_why_and_has_the_time_that_hcrt_jobs_gives(visit, tmp_path):
+    again = [
+        Requeued(T + 50, 1, "node 1 died", "node"),
+        Started(T + 60, 1, (0, 1)),
+        Ended(T + 3760, 1, "done"),
+    ]
+    page = visit(RunDirectory.create(tmp_path, [*BUSY, *again]))
+    assert "1h01m" in CliRunner().invoke(cli, ["jobs", "--dir", str(tmp_path)]).output
+    assert column(page, "Elapsed") == ["1 h 1 min", ""]
+    assert column(page, "Reason")[0] == "was queued again: node 1 died"
+    assert "job 1 (a) is queued again: node 1 died" in page.inner_text("#events")
+    page.press("#jobs tbody tr", "Enter")
+    assert "for 50 s: requeued (node 1 died)" in page.inner_text("#details")
+
+
+def test_output_is_kept_for_thousands_of_jobs_and_never_dropped_in_silence(visit, tmp_path, monkeypatch):
+    rundir = study(tmp_path, [({}, f"word{n}.\nthe end\n".encode()) for n in range(1, 1201)], failed={1199})
+    page = visit(rundir)
+    page.fill("#search", "word1200.")
+    assert column(page, "Job") == ["1200"]
+
+    monkeypatch.setattr("hcrt.views.page._OUTPUT_ROOM", 1)
+    page = visit(rundir)
+    assert "word1199." in page.inner_text("#failures")
+    assert "no room for the output of 1,199 jobs" in page.inner_text("#scope")
+    page.press("#jobs tbody tr", "Enter")
+    assert "hcrt logs 1" in page.inner_text("#details")
+
+
+def test_a_phone_shows_whole_cells_and_keeps_the_names_in_sight(visit, tmp_path):
+    page = visit(study(tmp_path, [({"mesh": "meshes/wing-fine-boundary-layer.msh"} | p, r) for p, r in GRID]))
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.reload()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    cells = page.locator("#jobs td")
+    assert cells.evaluate_all(
+        "(all) => all.every((td) => td.scrollWidth <= td.clientWidth && td.clientWidth < 250)"
+    )
+    cells.last.scroll_into_view_if_needed()
+    assert page.locator("#jobs td:nth-child(2)").last.bounding_box()["x"] > 0
 
 
 def test_runs_with_little_to_show(visit, tmp_path):
