@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from hcrt.ranks.meeting import open_meeting
+from hcrt.ranks.arrival import open_meeting
 
 signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Hydra's notice that a process has failed.
 # Held back until the host can act on them: they must stop a launch in good order.

@@ -14,11 +14,13 @@ from typing import Any
 
 import msgspec
 
+from hcrt.agent import openmpi
 from hcrt.agent.cube import LocalRanks
 from hcrt.agent.shares import ShareStore
 from hcrt.agent.starter import Starter
 from hcrt.agent.template import Template
 from hcrt.agent.workers import Workers
+from hcrt.agent.world import choose_protocol
 from hcrt.errors import Refused
 from hcrt.ranks.meeting import Meeting, Seat
 from hcrt.store.rundir import RunDirectory
@@ -28,14 +30,21 @@ from hcrt.wire.agent import HOST_LOST, READY, Fetch, Keep, Preload, RankDown, Re
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel, encode
 from hcrt.wire.control import BarrierOut, Drop, Spawn, Terminate
-from hcrt.wire.environment import WRONG_LAUNCHER, own_environment, with_job_defaults
+from hcrt.wire.environment import GPU_VARIABLES, own_environment, ties_to_launch, with_job_defaults
 from hcrt.wire.loop import Loop
+from hcrt.wire.mpi import mpi_library
+from hcrt.wire.pmi import new_world_name
 from hcrt.wire.requests import Message, Settings, Stop
 from hcrt.wire.roster import HOST, Member, Roster
 
 log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT = 5.0  # For killed workers to go.
+_MEETING_CHECK_PERIOD = 1.0
+_UNKNOWN_LAUNCHER = (
+    "the launcher has started separate processes, and told them nothing of each other: "
+    "name the mpiexec of MPICH or of Open MPI in HCRT_MPIEXEC, or leave that unset"
+)
 _NO_OWNER = (
     "hcrt: the launcher's first process is on {}, and finds no client there: "
     "name the client's machine first, or start hcrt on the first machine of the allocation, as sbatch does"
@@ -48,6 +57,7 @@ class _Agenda(msgspec.Struct):
     settings: Settings
     seats: list[Seat]
     world: str
+    env: dict[bytes, bytes]  # What the launcher has not passed on.
 
 
 def run(meeting: Meeting, address: str) -> None:
@@ -55,10 +65,11 @@ def run(meeting: Meeting, address: str) -> None:
     agenda = _convene(meeting, owner)
     verdict = ""
     if agenda:
+        os.environb.update(agenda.env)
         _start_logging(agenda.settings, is_first=owner is not None)
         try:
             if not (meeting.has_launcher or address.isdecimal()):
-                raise Refused(WRONG_LAUNCHER)
+                raise Refused(_UNKNOWN_LAUNCHER)
             verdict = Agent(meeting, owner, agenda).run()
         except Refused as error:
             verdict = str(error)
@@ -98,13 +109,25 @@ def _convene(meeting: Meeting, owner: Channel | None) -> _Agenda | None:
     if owner:
         with contextlib.suppress(EOFError):
             settings = owner.receive()[0]
-            agenda = _Agenda(settings, meeting.seats(settings.size + 1), f"hcrt_{os.urandom(8).hex()}")
+            seats = meeting.seats(settings.size + 1)
+            seats += [
+                seat for seat, ranks in zip(seats, settings.ranks, strict=False) for _ in range(ranks - 1)
+            ]
+            agenda = _Agenda(settings, seats, new_world_name(), _unforwarded_environment())
     if meeting.rank == 0:
         firsts = (
             {seat.machine: rank for rank, seat in reversed(list(enumerate(agenda.seats)))} if agenda else {}
         )
         meeting.appoint(sorted(firsts.values()) or [0])
     return msgspec.msgpack.decode(meeting.allgather(encode(agenda))[0], type=_Agenda | None)
+
+
+def _unforwarded_environment() -> dict[bytes, bytes]:
+    """Unlike other launchers, Open MPI's starts processes on other machines without the user's variables."""
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        return {}
+    env = own_environment().items()
+    return {os.fsencode(name): os.fsencode(value) for name, value in env if name not in GPU_VARIABLES}
 
 
 def _start_logging(settings: Settings, is_first: bool) -> None:
@@ -157,6 +180,8 @@ class Agent:
         self._loop.on_signals([signal.SIGCHLD, signal.SIGTERM, signal.SIGINT], self._on_signal)
         if self._owner:
             self._loop.watch(self._owner.socket.fileno(), self._on_owner_gone)
+        if len(self._local) < len(self._agenda.seats):
+            self._loop.every(_MEETING_CHECK_PERIOD, self._check_meeting)
         try:
             self._fork_ranks()
             self._loop.run(until=lambda: self._verdict or not self._ranks.pids)
@@ -165,18 +190,25 @@ class Agent:
         return self._verdict
 
     def _fork_ranks(self) -> None:
-        agenda, error = self._agenda, ""
+        agenda, error, library = self._agenda, "", ""
         try:
             from hcrt.ranks import start
 
+            self._prepare_environment()
             start.load_mpi(len(self._local), len(agenda.seats))
+            library = mpi_library().name
         except Refused as refusal:
             error = str(refusal)
         if agenda.settings.preload:
             self._loop.run(until=lambda: self._template.preloaded or self._verdict)
             error = error or (self._template.preloaded.error if self._template.preloaded else HOST_LOST)
-        if error := max(self._meeting.allgather(error.encode(errors="replace"))).decode():
-            raise Refused(error)
+        answers = self._meeting.allgather(encode((error.encode(errors="replace"), library)))
+        errors, libraries = zip(*map(msgspec.msgpack.decode, answers), strict=True)
+        if any(errors):
+            raise Refused(max(errors).decode())
+        if len(set(libraries)) > 1:
+            found = " and ".join(sorted(set(libraries)))
+            raise Refused(f"the machines load different MPIs, {found}: name one for all in MPI4PY_LIBMPI")
         for rank in self._local:
             live = partial(start.live, self._roster, rank, agenda.settings, agenda.world)
             try:
@@ -185,6 +217,16 @@ class Agent:
                 log.error("cannot fork %d ranks: %s; see `ulimit -u`", len(self._local), failure.strerror)
                 raise Refused(HOST_LOST) from None
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def _prepare_environment(self) -> None:
+        """The cube's ranks form a world of the agent's making, which must not see the launcher's."""
+        env, seats = os.environ, self._agenda.seats
+        for name in [name for name in env if ties_to_launch(name, env[name])]:
+            del env[name]
+        choose_protocol(env)
+        # Its messages pass through the same transports whatever GPUs the jobs have.
+        own = {**env, "CUDA_VISIBLE_DEVICES": ""}
+        env.update(openmpi.tuning(own, len(self._local) == len(seats), oversubscribed=False, uses_mpi=False))
 
     def _handle(self, rank: int, message: Any, blobs: Sequence[Blob]) -> None:
         node = self._roster.nodes.get(rank, -1)
@@ -253,6 +295,10 @@ class Agent:
             self._workers.evict(self._roster.nodes[rank])
             self._tell_host(RankDown(rank, dead=False))
 
+    def _check_meeting(self) -> None:
+        if self._meeting.is_over():
+            self._verdict = self._verdict or HOST_LOST
+
     def _on_owner_gone(self) -> None:
         assert self._owner
         self._loop.unwatch(self._owner.socket.fileno())
@@ -266,6 +312,7 @@ class Agent:
         while self._ranks.pids:
             os.waitpid(self._ranks.pids.popitem()[0], 0)
         system.unlink_mpi_memory(self._agenda.world)
+        self._ranks.world.close()
         for node in self._nodes:
             self._workers.evict(node)
         deadline = time.monotonic() + _EXIT_TIMEOUT

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from hcrt.agent.pmi import PmiServer
+from hcrt.agent.world import World
 from hcrt.ranks.meeting import Meeting
-from hcrt.wire import system
+from hcrt.wire import descendants, system
 from hcrt.wire.agent import Fetch, Keep, Rejoin, Signal, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
-from hcrt.wire.control import BarrierIn, BarrierOut, Drop, ModuleMessage, Spawn, Terminate
+from hcrt.wire.control import BarrierIn, BarrierOut, Drop, Failed, ModuleMessage, Spawn, Terminate
 from hcrt.wire.loop import Loop
 from hcrt.wire.requests import Message
 
@@ -45,7 +45,7 @@ class LocalRanks:
         self._meeting = meeting
         self._handle = handle
         self._on_stopped = on_stopped
-        self._pmi = PmiServer(loop, world, 0, machines, self._on_pmi)
+        self.world = World(loop, world, 0, machines, self._on_pmi, lambda _: self.pids)
         self._channels: dict[int, LoopChannel] = {}
         self._at_barrier: dict[int, dict[str, str]] = {}
         self._checking = False
@@ -53,7 +53,8 @@ class LocalRanks:
     def fork(self, rank: int, cpus: Sequence[int], live: Callable[[socket.socket], NoReturn]) -> None:
         ours, theirs = socket.socketpair()
         self._channels[rank] = LoopChannel(self._loop, ours, _FromRank, partial(self._handle, rank), _ignore)
-        pmi, agent = self._pmi.connect(rank), os.getpid()
+        pmi, agent = self.world.connect(rank), os.getpid()
+        variables = self.world.variables(rank, os.environ)
         gc.freeze()  # Or each rank's collections would copy every page that holds an object.
         if not (pid := os.fork()):
             system.die_with_parent()
@@ -62,7 +63,7 @@ class LocalRanks:
             self._loop.disown()
             self._meeting.disown()
             os.sched_setaffinity(0, cpus)
-            os.environ.update(PMI_FD=str(pmi), PMI_RANK=str(rank))
+            os.environ.update(variables, PMI_FD=str(pmi), PMI_RANK=str(rank))
             live(theirs)
         self.pids[pid] = rank
         theirs.close()
@@ -101,6 +102,9 @@ class LocalRanks:
             self._loop.after(_CHECK_PERIOD, self._check)
 
     def _on_pmi(self, rank: int, event: ModuleMessage) -> None:
+        if isinstance(event, Failed):
+            log.error("rank %d %s", rank, event.cause)
+            descendants.kill(pid for pid, its_rank in self.pids.items() if its_rank == rank)
         if not isinstance(event, BarrierIn):
             return
         self._at_barrier[rank] = event.values
@@ -108,7 +112,7 @@ class LocalRanks:
             ranks, self._at_barrier = self._at_barrier, {}
             own = {key: value for values in ranks.values() for key, value in values.items()}
             everyone = map(msgspec.msgpack.decode, self._meeting.allgather(encode(own)))
-            self._pmi.release(ranks, {key: value for values in everyone for key, value in values.items()})
+            self.world.release(ranks, {key: value for values in everyone for key, value in values.items()})
 
 
 def _ignore() -> None:

@@ -19,6 +19,15 @@ class _Client:
     finalised: bool = False
 
 
+def aborted(crew: int, code: int) -> Failed:
+    return Failed(crew, 0, f"called MPI_Abort with code {code}", code)
+
+
+def unsupported(crew: int, command: str) -> Failed:
+    cause = f'asked its launcher for "{command}", which hcrt lacks: give the job a `launcher`'
+    return Failed(crew, 0, cause, None)
+
+
 class PmiServer:
     """`tell(rank, event)` gets a `Joined`, a `BarrierIn` for each barrier, and a `Failed` for an abort."""
 
@@ -108,10 +117,9 @@ class PmiServer:
             case {"cmd": "abort"}:
                 text = request.get("exitcode", "1")
                 code = int(text) if text.removeprefix("-").isdecimal() else 1
-                self._tell(rank, Failed(self._crew, 0, f"called MPI_Abort with code {code}", code))
+                self._tell(rank, aborted(self._crew, code))
             case {"mcmd": command} | {"cmd": command}:
-                cause = f'asked its launcher for "{command}", which hcrt lacks: give the job a `launcher`'
-                self._tell(rank, Failed(self._crew, 0, cause, None))
+                self._tell(rank, unsupported(self._crew, command))
         return None
 
     def _answer(self, rank: int, text: str) -> None:

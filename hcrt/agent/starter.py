@@ -7,9 +7,12 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hcrt.agent import openmpi
 from hcrt.agent.programs import OwnPython, Program, Programs, has_crlf_shebang, why_missing
+from hcrt.agent.singletons import calls_mpi_init
 from hcrt.agent.spawner import Spawner
 from hcrt.agent.template import Template
+from hcrt.agent.world import World, choose_protocol
 from hcrt.errors import Refused
 from hcrt.wire import descendants, system
 from hcrt.wire import page as slots
@@ -17,9 +20,9 @@ from hcrt.wire.agent import WORKER_FDS, Fork, Inheritance, Setup
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import NEVER, Plan, Spawn
-from hcrt.wire.environment import NO_OPEN_MPI, with_job_defaults
+from hcrt.wire.environment import GPU_VARIABLES, OPEN_MPIRUN_UNBOUND, with_job_defaults
 from hcrt.wire.requests import Settings
-from hcrt.wire.roster import Roster
+from hcrt.wire.roster import HOST, Roster
 
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _WRAPPED = os.path.join(os.path.dirname(__file__), "wrapped")
@@ -33,6 +36,7 @@ class Process(NamedTuple):
     pid: int  # 0 while the template has yet to fork it.
     ends: list[Blob]  # The descriptors for its node, as `Attached` lists them.
     lifeline: Blob
+    mpi_program: str = ""  # Its path, if it calls MPI_Init itself.
 
 
 class Starter:
@@ -45,21 +49,29 @@ class Starter:
         self._template = template
         self._programs = Programs()
         self._spawner = Spawner()
+        nodes = [roster.members[rank] for rank in roster.nodes if roster.nearby(rank)]
+        self._is_oversubscribed = len(nodes) > len({cpu for node in nodes for cpu in node.cpus})
+        # In a Slurm allocation, a submitter's variables name the GPUs of the first machine only.
+        self._has_own_gpus = "SLURM_GPUS_ON_NODE" in env and "SLURM_JOB_ID" in env and not roster.nearby(HOST)
 
-    def start(self, plan: Plan, spawn: Spawn, tag: int, given: dict[int, Blob]) -> Process | None:
+    def start(
+        self, plan: Plan, spawn: Spawn, tag: int, given: dict[int, Blob], world: World | None
+    ) -> Process | None:
         """Start a worker, or return None if its input is a named pipe that has yet to be written to.
 
         `given` has descriptors for it, by number, and keeps the input for the next try. Raises Shortage, or
         Refused with the reason why this worker can never start.
         """
         try:
-            return self._start(plan, spawn, tag, given)
+            return self._start(plan, spawn, tag, given, world)
         except OSError as error:
             if error.errno in _SHORTAGES:
                 raise Shortage(error.strerror) from None
             raise Refused(f"{error.filename}: {error.strerror}") from None
 
-    def _start(self, plan: Plan, spawn: Spawn, tag: int, given: dict[int, Blob]) -> Process | None:
+    def _start(
+        self, plan: Plan, spawn: Spawn, tag: int, given: dict[int, Blob], world: World | None
+    ) -> Process | None:
         context, settings = plan.context, self._settings
         umask = settings.umask if context.umask is None else context.umask
         cpus = spawn.cpus or self._roster.member(plan.nodes[spawn.rank]).cpus
@@ -77,19 +89,22 @@ class Starter:
             WORKER_FDS.stderr: stderr[1],
             WORKER_FDS.lifeline: lifeline[0],
         } | given
-        ends, has_peers = [stdout[0], stderr[0]], WORKER_FDS.pmi in given
-        if has_peers:
-            env |= {"PMI_FD": str(WORKER_FDS.pmi), **NO_OPEN_MPI}
+        ends = [stdout[0], stderr[0]]
+        mpi_program = program.path if isinstance(program, Program) and program.path else ""
+        mpi_program = mpi_program if mpi_program and calls_mpi_init(mpi_program) else ""
+        # hcrt's own worker sets what other libraries read only while it initialises MPI.
+        uses_mpi = isinstance(program, Program) and bool(world or mpi_program)
+        self._add_mpi_variables(env, plan, spawn.rank, world, uses_mpi)
         if isinstance(program, OwnPython):
             ends += self._link(plan, spawn, theirs)
             raw = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
             self._template.fork(Fork(wanted, raw, list(theirs), *program), list(theirs.values()))
             return Process(0, ends, lifeline[1])
-        if has_peers:
+        if world:
             env["PYTHONPATH"] = ":".join(filter(None, (_WRAPPED, env.get("PYTHONPATH"))))
         pid = self._spawn(program, env, theirs, wanted)
         descendants.tie(lifeline[0].fd, pid)
-        return Process(pid, ends, lifeline[1])
+        return Process(pid, ends, lifeline[1], mpi_program)
 
     def _spawn(self, program: Program, env: dict[str, str], fds: dict[int, Blob], wanted: Inheritance) -> int:
         path, argv = program
@@ -103,20 +118,31 @@ class Starter:
     def _environment(self, plan: Plan, spawn: Spawn) -> dict[str, str]:
         context = plan.context
         raw = (os.fsdecode(entry).partition("=")[::2] for entry in context.raw_env)
-        env = with_job_defaults(
-            {**(self._env if context.env is None else context.env), **dict(raw), **plan.env}
-        )
-        env |= spawn.env
-        env |= {"HCRT_RANK": str(spawn.rank), "PWD": plan.cwd}
-        if plan.world:
-            machines, rank = plan.machines, spawn.rank
-            env |= {
-                "PMI_RANK": str(rank),
-                "PMI_SIZE": str(len(machines)),
-                "MPI_LOCALNRANKS": str(machines.count(machines[rank])),
-                "MPI_LOCALRANKID": str(machines[:rank].count(machines[rank])),
-            }
-        return env
+        env = {**(self._env if context.env is None else context.env), **dict(raw)}
+        if self._has_own_gpus and env.get("SLURM_JOB_ID") == self._env["SLURM_JOB_ID"]:
+            env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
+            env |= {name: self._env[name] for name in GPU_VARIABLES if name in self._env}
+        return with_job_defaults(env | plan.env) | spawn.env | {"HCRT_RANK": str(spawn.rank), "PWD": plan.cwd}
+
+    def _add_mpi_variables(
+        self, env: dict[str, str], plan: Plan, rank: int, world: World | None, uses_mpi: bool
+    ) -> None:
+        if not plan.world:
+            env |= OPEN_MPIRUN_UNBOUND | env
+            return
+        machines = plan.machines
+        env |= openmpi.tuning(env, not any(machines), self._is_oversubscribed, uses_mpi)
+        env |= {
+            "PMI_RANK": str(rank),
+            "PMI_SIZE": str(len(machines)),
+            "MPI_LOCALNRANKS": str(machines.count(machines[rank])),
+            "MPI_LOCALRANKID": str(machines[:rank].count(machines[rank])),
+        }
+        if not world:
+            env |= openmpi.singleton_variables(plan.world)
+            return
+        choose_protocol(env)
+        env |= {"PMI_FD": str(WORKER_FDS.pmi), **world.variables(rank, env)}
 
     def _link(self, plan: Plan, spawn: Spawn, theirs: dict[int, Blob]) -> list[Blob]:
         """Add what joins a worker of hcrt's own to its node, and return the node's ends."""

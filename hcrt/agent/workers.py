@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shutil
 import signal
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -12,15 +13,17 @@ from math import inf
 
 import msgspec
 
-from hcrt.agent.pmi import PmiServer
+from hcrt.agent import openmpi
 from hcrt.agent.remnants import Remnants, describe
+from hcrt.agent.singletons import SingletonWatch, why_unjoined
 from hcrt.agent.starter import Process, Shortage, Starter
 from hcrt.agent.template import Template
+from hcrt.agent.world import World
 from hcrt.errors import Refused
 from hcrt.wire import descendants, system
 from hcrt.wire.agent import WORKER_FDS, Attached, Exited, Forked, Remark
 from hcrt.wire.blob import Blob
-from hcrt.wire.control import BarrierOut, Crowded, Plan, Spawn
+from hcrt.wire.control import BarrierOut, Crowded, Failed, Joined, Plan, Spawn
 from hcrt.wire.loop import Loop, Timer
 from hcrt.wire.requests import Message
 
@@ -55,7 +58,8 @@ class _LocalCrew:
     """The part of a crew that is on this machine. Only one of its nodes is sent the plan."""
 
     plan: Plan | None = None
-    pmi: PmiServer | None = None
+    world: World | None = None
+    watch: SingletonWatch | None = None
     workers: dict[int, _Worker] = field(default_factory=dict)  # By rank.
     heard_from: set[int] = field(default_factory=set)  # Nodes.
 
@@ -99,21 +103,18 @@ class Workers:
         elif crew.plan:
             self._start(worker)
         elif spawn.plan:
-            plan = crew.plan = _decode_plan(spawn.plan)
-            if len(plan.machines) > 1:  # One rank is a world by itself, and so is each of its children.
-                tell = partial(self._tell_rank, crew)
-                crew.pmi = PmiServer(self._loop, plan.world, spawn.crew, plan.machines, tell)
+            self._prepare(crew, spawn.crew, _decode_plan(spawn.plan))
             for waiting in list(crew.workers.values()):
                 self._start(waiting)
 
     def release(self, node: int, barrier: BarrierOut) -> None:
         """End a barrier for the ranks on this machine. The node of the first of them speaks for all."""
         worker = self._held.get((node, barrier.crew))
-        if worker and (plan := worker.crew.plan) and worker.crew.pmi:
+        if worker and (plan := worker.crew.plan) and worker.crew.world:
             machine = plan.machines[worker.spawn.rank]
             if plan.machines.index(machine) == worker.spawn.rank:
                 ranks = [rank for rank in worker.crew.workers if plan.machines[rank] == machine]
-                worker.crew.pmi.release(ranks, barrier.values)
+                worker.crew.world.release(ranks, barrier.values)
 
     def signal(self, node: int, crew: int, number: int) -> None:
         if worker := self._held.get((node, crew)):
@@ -140,13 +141,30 @@ class Workers:
     def reaped(self, pid: int, code: int) -> None:
         self._exited(self._by_pid.get(pid), code)
 
+    def _prepare(self, crew: _LocalCrew, number: int, plan: Plan) -> None:
+        def pids(rank: int) -> list[int]:
+            return descendants.tagged(crew.workers[rank].tag)
+
+        def leaders() -> list[int]:
+            return [worker.pid for worker in crew.workers.values() if worker.pid and worker.code is None]
+
+        def fail(cause: str) -> None:
+            self._tell_rank(crew, min(crew.workers), Failed(number, 0, cause, None))
+
+        crew.plan = plan
+        if len(plan.machines) > 1:  # One rank is a world by itself, and so is each of its children.
+            tell = partial(self._tell_rank, crew)
+            crew.world = World(self._loop, plan.world, number, plan.machines, tell, pids)
+        if plan.argv and (crew.world or not plan.world):
+            crew.watch = SingletonWatch(self._loop, leaders, not plan.world, fail)
+
     def _start(self, worker: _Worker) -> None:
-        plan, server, spawn = worker.crew.plan, worker.crew.pmi, worker.spawn
+        plan, world, spawn = worker.crew.plan, worker.crew.world, worker.spawn
         assert plan
         try:
-            if server and WORKER_FDS.pmi not in worker.given:
-                worker.given[WORKER_FDS.pmi] = Blob(server.connect(spawn.rank), 0)
-            worker.process = self._starter.start(plan, spawn, worker.tag, worker.given)
+            if world and WORKER_FDS.pmi not in worker.given:
+                worker.given[WORKER_FDS.pmi] = Blob(world.connect(spawn.rank), 0)
+            worker.process = self._starter.start(plan, spawn, worker.tag, worker.given, world)
         except Refused as error:
             self._finish(worker, _NOT_STARTED, str(error))
         except (Shortage, OSError) as error:
@@ -238,7 +256,15 @@ class Workers:
         if worker is None:
             return
         crew, spawn = worker.crew, worker.spawn
-        finalised = bool(crew.pmi and crew.pmi.disconnect(spawn.rank))
+        finalised = bool(crew.world and crew.world.disconnect(spawn.rank))
+        if (
+            crew.world
+            and not crew.world.joined
+            and code == 0
+            and worker.process
+            and worker.process.mpi_program
+        ):
+            self._tell(worker, Failed(spawn.crew, 0, why_unjoined(worker.process.mpi_program), None))
         if worker.timer:
             worker.timer.cancel()
         if crew.plan and worker.pid:
@@ -247,10 +273,20 @@ class Workers:
         del self._held[worker.node, spawn.crew], self._by_tag[worker.tag], crew.workers[spawn.rank]
         expected = (node for node in crew.plan.nodes if node in self._nodes) if crew.plan else ()
         if not crew.workers and crew.heard_from.issuperset(expected):
-            del self._crews[spawn.crew]
+            self._forget(self._crews.pop(spawn.crew))
         self._tell(worker, Exited(spawn.crew, code, finalised, error))
 
+    def _forget(self, crew: _LocalCrew) -> None:
+        if crew.watch:
+            crew.watch.cancel()
+        if crew.world:
+            crew.world.close()
+        elif crew.plan and os.path.isdir(folder := openmpi.folder_of(crew.plan.world)):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _tell_rank(self, crew: _LocalCrew, rank: int, event: Message) -> None:
+        if crew.watch and isinstance(event, Joined):
+            crew.watch.cancel()
         self._tell(crew.workers[rank], event)
 
     def _tell(self, worker: _Worker, message: Message) -> None:

@@ -12,7 +12,7 @@ from hcrt.cli.common import RUNS, Verb
 from hcrt.client.launch import checked
 from hcrt.client.options import as_text, as_words, parse_duration
 from hcrt.errors import Refused
-from hcrt.ranks.launchers import allocation_size
+from hcrt.ranks.batch import allocation, default_size
 from hcrt.schedule.checks import QUEUES
 from hcrt.schedule.records import Launched
 from hcrt.wire.requests import Settings
@@ -52,7 +52,7 @@ def make_settings(joined: int | None, last: Launched | None, **given: Any) -> Se
     earlier = last or Settings("")
     topology = given["topology"] or earlier.topology
     resizable = topology == "hypercube"  # Others fix their own size.
-    last_size = (allocation_size() or len(last.sites)) if last and resizable else None
+    last_size = (default_size() if allocation() else len(last.sites)) if last and resizable else None
     return checked(
         Settings(
             "",

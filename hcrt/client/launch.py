@@ -5,13 +5,11 @@ import contextlib
 import logging
 import os
 import select
-import shutil
 import socket
 import subprocess
 import sys
 import weakref
 from functools import cached_property
-from pathlib import Path
 from typing import IO, Any
 
 from msgspec.structs import replace
@@ -19,7 +17,9 @@ from msgspec.structs import replace
 from hcrt.client.connection import Connection, last_words
 from hcrt.client.options import as_text
 from hcrt.errors import CubeLost, Refused
-from hcrt.ranks.launchers import allocation_size, foreign_rank, is_alone, launcher_environment, needs_launcher
+from hcrt.ranks.arrival import is_alone, launcher_place
+from hcrt.ranks.batch import default_size
+from hcrt.ranks.launchers import launch_command, launcher_environment
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
 from hcrt.store.rundir import RunDirectory
@@ -27,7 +27,6 @@ from hcrt.topology.network import parse_network
 from hcrt.wire import inheritance
 from hcrt.wire.agent import HOST_LOST, READY, STOPPED, Verdict
 from hcrt.wire.channel import Channel
-from hcrt.wire.environment import WRONG_LAUNCHER
 from hcrt.wire.requests import Settings, Stop
 
 # Far more nodes than cores is a typing error that would swamp the machine.
@@ -91,48 +90,17 @@ def _start_agent(*inherited: int, **how: Any) -> _FirstAgent:
 def join_launch() -> int | None:
     """Take this process's part in a user's `mpirun`. Only rank 0 returns, with the number of nodes."""
     global _joined
-    env = os.environ
-    if is_alone():
+    if is_alone() or not (place := launcher_place()):
         return None
-    if "PMI_FD" not in env:
-        if (rank := foreign_rank()) is not None:
-            raise SystemExit(0) if rank else Refused(WRONG_LAUNCHER)
-        return None
-    if int(env["PMI_SIZE"]) < 2:
+    if place.size < 2:
         raise Refused(
             "one rank is too few, since rank 0 is the host: launch one more than the nodes, as in -n 9"
         )
-    if env["PMI_RANK"] != "0":
+    if place.rank:
         os.execv(sys.executable, [*_AGENT, ""])
-    _joined = _start_agent(int(env["PMI_FD"]))
+    _joined = _start_agent(*place.pmi)
     atexit.register(_joined.end)  # The others go home even if this process ends without a `Launch`.
-    return int(env["PMI_SIZE"]) - 1
-
-
-def default_size() -> int:
-    """Return the number of cores of the batch allocation, or else of this process's physical cores."""
-    if size := allocation_size():
-        return size
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    return len(cores)
-
-
-def find_mpiexec() -> str:
-    """Return the launcher that belongs to the MPI library in use."""
-    own = (
-        None
-        if "MPI4PY_LIBMPI" in os.environ
-        else shutil.which("mpiexec", path=os.path.dirname(sys.executable))
-    )
-    wanted = os.environ.get("HCRT_MPIEXEC") or own or "mpiexec"
-    if not (found := shutil.which(wanted)):
-        raise Refused(
-            f"cannot find {wanted}: install the `mpich` package, or name a launcher in HCRT_MPIEXEC"
-        )
-    return found
+    return place.size - 1
 
 
 def checked(settings: Settings) -> Settings:
@@ -166,12 +134,14 @@ class Launch:
     def __init__(self, settings: Settings) -> None:
         settings = checked(settings)
         self.rundir = RunDirectory(settings.dir)
+        assert settings.size
+        launcher, ranks = ([], ()) if _joined else launch_command(settings.size, settings.mpiexec_args)
         with self.rundir.launch_log.open("ab") as log:
             self._log_start = log.tell()
-            self._agent = _joined or self._start(settings, log)
+            self._agent = _joined or self._start(launcher, log)
         try:
             with contextlib.suppress(ConnectionError):
-                self._agent.channel.send(settings)
+                self._agent.channel.send(replace(settings, ranks=ranks))
             verdict = self._agent.verdict()
         except BaseException:
             self._end(0)
@@ -202,19 +172,18 @@ class Launch:
         if verdict not in (None, STOPPED, HOST_LOST):
             raise CubeLost(verdict)
 
-    def _start(self, settings: Settings, log: IO[bytes]) -> _FirstAgent:
+    def _start(self, launcher: list[str], log: IO[bytes]) -> _FirstAgent:
         # In a session of its own, since Ctrl-C is for the client, which decides what it means.
         how: dict[str, Any] = {
             "stdout": log,
             "stderr": log,
-            "env": launcher_environment(),
+            "env": launcher_environment(launcher),
             "start_new_session": True,
         }
-        if not (settings.mpiexec_args or needs_launcher(how["env"])):
+        if not launcher:
             return _start_agent(**how)
-        assert settings.size
         path = self.rundir.path / _OWNER_SOCKET
-        argv = [find_mpiexec(), *settings.mpiexec_args, "-n", str(settings.size + 1), *_AGENT, str(path)]
+        argv = [*launcher, *_AGENT, str(path)]
         path.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, self.rundir.socket_address(path.name) as address:
             listener.bind(address)

@@ -8,6 +8,7 @@ from hcrt.schedule.state import JobEntry
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Plan, Spawn
 from hcrt.wire.environment import THREAD_VARIABLES
+from hcrt.wire.pmi import new_world_name
 from hcrt.wire.roster import Roster
 
 
@@ -49,7 +50,7 @@ def spawn_commands(
         nodes, names = nodes[:1], names[:1]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     machines = [numbers[name] for name in names]
-    world = "" if options.launcher else f"hcrt_{os.urandom(8).hex()}"
+    world = "" if options.launcher else new_world_name()
     cwd, cores = folder_of(job, context), len(granted) // len(nodes)
     plan = Plan(
         world, nodes, machines, argv, job.id if argv else 0, cwd, options.stdin, context, env, reusable

@@ -1,66 +1,106 @@
-"""What launchers and batch systems say in a process's environment."""
+"""The launchers that put hcrt's processes on machines: which one to start, and how."""
 
 import os
-import re
-from collections.abc import Mapping
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from hcrt.wire.environment import own_environment
+from hcrt.errors import Refused
+from hcrt.ranks.batch import Allocation, allocation, in_slurm_step
+from hcrt.wire.environment import GPU_VARIABLES, OPEN_MPIRUN_UNBOUND, own_environment
+from hcrt.wire.mpi import mpi_library
 
-# Where Hydra looks for a list of machines.
-_MACHINE_LISTS = ("HYDRA_HOST_FILE", "PBS_NODEFILE", "PE_HOSTFILE", "LSB_MCPU_HOSTS", "LSB_HOSTS")
-
-
-def needs_launcher(env: Mapping[str, str]) -> bool:
-    """Whether a launch may span machines, or the user has named a launcher. Otherwise it needs none."""
-    in_allocation = "SLURM_TASKS_PER_NODE" in env or any(name in env for name in _MACHINE_LISTS)
-    return "HCRT_MPIEXEC" in env or (in_allocation and "HCRT_JOB" not in os.environ)
-
-
-def is_alone() -> bool:
-    """Whether any launcher's variables are only inherited: from a job, or from the shell of `srun --pty`."""
-    if "HCRT_JOB" in os.environ:
-        return True
-    if "SLURM_PTY_PORT" not in os.environ:
-        return False
-    with open(
-        "/proc/self/stat", "rb"
-    ) as stat:  # The ranks of a launch that was typed there have no terminal.
-        return stat.read().rpartition(b")")[2].split()[4] != b"0"
+_OPEN_MPIRUN_DEFAULTS = {
+    **OPEN_MPIRUN_UNBOUND,
+    # It would count the host's rank as one too many. By core, version 5 would fill only the first machine.
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
+}
 
 
-def foreign_rank() -> int | None:
-    """Return this process's rank if it is one of several that a launcher has started without PMI-1."""
-    env = os.environ
-    if int(env.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        return int(env["OMPI_COMM_WORLD_RANK"])
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return int(env["SLURM_PROCID"])
-    return None
+class LaunchCommand(NamedTuple):
+    words: list[str]  # What goes before the agent's command. Empty if the launch needs no launcher.
+    ranks: tuple[int, ...] = ()  # For each process that it starts, if that is not one rank.
 
 
-def allocation_size() -> int | None:
-    """Return the cores of the Slurm allocation or, inside a step, those that it has on this machine."""
-    env = os.environ
-    if "SLURM_TASKS_PER_NODE" not in env or "HCRT_JOB" in env:
-        return None
-    if "SLURM_STEP_NUM_TASKS" in env:
-        return int(env["SLURM_CPUS_ON_NODE"])
-    return sum(_expand(env["SLURM_TASKS_PER_NODE"])) * int(env.get("SLURM_CPUS_PER_TASK", 1))
+def launch_command(size: int, mpiexec_args: Sequence[str]) -> LaunchCommand:
+    """Return how to start a cube of this many nodes."""
+    if mpiexec_args or "HCRT_MPIEXEC" in os.environ or "HYDRA_HOST_FILE" in os.environ:
+        return LaunchCommand([find_mpiexec(), *mpiexec_args, "-n", str(size + 1)])
+    if not (granted := allocation()):
+        return LaunchCommand([])
+    nodes = deal(size, granted)
+    if len(nodes) == 1 and _is_on_first_machine(granted):
+        return LaunchCommand([])
+    first, *others = nodes.values()
+    ranks = first + 1, *others  # The host's is on the first machine.
+    if granted.system != "Slurm":
+        hosts = ",".join(f"{name}:1" for name in nodes)
+        return LaunchCommand([find_mpiexec(), "-host", hosts, "-n", str(len(nodes))], ranks)
+    # srun itself, unlike an mpiexec above it, signals every agent and gives each its machine's own GPUs.
+    plugins = subprocess.run(["srun", "--mpi=list"], capture_output=True, text=True)
+    mpi = "pmi2" if "pmi2" in plugins.stdout + plugins.stderr else "none"
+    place = f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"
+    manner = (
+        "--ntasks-per-node=1",
+        "--whole",
+        "--overlap",
+        "--cpu-bind=none",
+        "--kill-on-bad-exit",
+        "--export=ALL",
+    )
+    return LaunchCommand(["srun", f"--mpi={mpi}", *place, *manner], ranks)
 
 
-def launcher_environment() -> dict[str, str]:
-    """Inside a step or a job, mpiexec must not see the allocation: its other cores are not this process's."""
-    env = own_environment()
-    if "SLURM_STEP_NUM_TASKS" in os.environ or "HCRT_JOB" in os.environ:
-        return {name: value for name, value in env.items() if not name.startswith("SLURM_")}
-    return env
+def deal(size: int, granted: Allocation) -> dict[str, int]:
+    """Fill the machines in turn, and return the nodes of each. Nodes beyond the cores are spread evenly.
 
-
-def _expand(counts: str) -> list[int]:
-    """Read one of Slurm's lists of a number for each machine.
-
-    >>> _expand("4(x2),1")
-    [4, 4, 1]
+    >>> deal(5, Allocation("PBS", {"a": 4, "b": 4, "c": 4})), deal(7, Allocation("PBS", {"a": 2, "b": 2}))
+    ({'a': 4, 'b': 1}, {'a': 4, 'b': 3})
     """
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
-    return [int(count) for count, times in runs for _ in range(int(times or 1))]
+    each, rest = divmod(max(size - granted.size, 0), len(granted.cores))
+    nodes = {}
+    for number, (name, cores) in enumerate(granted.cores.items()):
+        if count := min(cores + each + (number < rest), size):
+            nodes[name] = count
+            size -= count
+    return nodes
+
+
+def find_mpiexec() -> str:
+    """Return the launcher that the user has named, or else the one that came with the MPI library."""
+    if named := os.environ.get("HCRT_MPIEXEC"):
+        if not (found := shutil.which(named)):
+            raise Refused(f"cannot find {named}, which HCRT_MPIEXEC names")
+        return found
+    library = mpi_library()
+    beside = os.path.join(os.path.dirname(os.path.dirname(library.path)), "bin", "mpiexec")
+    debians = "mpiexec.openmpi" if library.is_open_mpi else "mpiexec.mpich"
+    for name in (beside, debians, os.path.join(os.path.dirname(sys.executable), "mpiexec"), "mpiexec"):
+        if found := shutil.which(name):
+            return found
+    raise Refused("cannot find mpiexec, which starts hcrt on other machines: name a launcher in HCRT_MPIEXEC")
+
+
+def launcher_environment(words: Sequence[str]) -> dict[str, str]:
+    """Return the environment for a launcher's command or, if there is none, for the agent itself."""
+    env = own_environment()
+    if not words:
+        return env
+    hidden: tuple[str, ...] = ()
+    if "SLURM_JOB_ID" in env and (in_slurm_step() or "HCRT_JOB" in os.environ):
+        # The allocation's other cores are not this process's, so mpiexec must not see it, or turn to srun.
+        hidden = "SLURM_", "HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP"
+    elif "SLURM_GPUS_ON_NODE" in env and env.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        hidden = GPU_VARIABLES  # They are this machine's, and mpiexec would copy them over each other's own.
+    return _OPEN_MPIRUN_DEFAULTS | {name: value for name, value in env.items() if not name.startswith(hidden)}
+
+
+def _is_on_first_machine(granted: Allocation) -> bool:
+    """Only Slurm, with `salloc`, may run a command outside the allocation."""
+    here = socket.gethostname().partition(".")[0]
+    first = next(iter(granted.cores)).partition(".")[0]
+    return granted.system != "Slurm" or "SLURMD_NODENAME" in os.environ or here == first

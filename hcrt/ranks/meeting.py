@@ -1,11 +1,10 @@
 """How the agents of a launch find each other, and swap the few bytes that their MPI world needs."""
 
 import binascii
-import contextlib
 import marshal
 import os
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hcrt.wire import pmi, system
@@ -46,6 +45,10 @@ class Meeting:
     def allgather(self, data: bytes) -> list[bytes]:
         """Give this to all agents, and return what each has given."""
         return [data]
+
+    def is_over(self) -> bool:
+        """Whether another agent has ended the launch, in a way that the launcher does not pass on."""
+        return False
 
     def close(self, in_order: bool) -> None:
         """Leave together with the others or, if things are not in order, have the launcher end them."""
@@ -134,32 +137,3 @@ class PmiMeeting(Meeting):
                 raise SystemExit("hcrt: the launcher has gone")
             answer += more
         return pmi.fields(answer)
-
-
-def open_meeting(keep: Iterable[int]) -> Meeting:
-    """Join the launcher's processes, if there is one, and close the descriptors that it has left open."""
-    env = os.environ
-    launcher = [int(env["PMI_FD"])] if "PMI_FD" in env else []
-    on_one_machine = bool(launcher) and env.get("MPI_LOCALNRANKS") == env["PMI_SIZE"]
-    for fd in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2}:
-        with contextlib.suppress(OSError):  # One was the listing's own.
-            os.set_inheritable(fd, False)
-            if fd not in (*launcher, *keep):
-                if on_one_machine:
-                    _confine(fd)
-                os.close(fd)
-    return PmiMeeting(*launcher) if launcher else Meeting()
-
-
-def _confine(fd: int) -> None:
-    """Hydra listens on every interface for as long as it runs, and lets its processes inherit that socket.
-
-    A launch on one machine has no use for it, and a stray connection would end the launch.
-    """
-    with contextlib.suppress(OSError):  # It is no socket, or the kernel is older than 5.7.
-        sock = socket.socket(fileno=fd)
-        try:
-            if sock.family == socket.AF_INET and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        finally:
-            sock.detach()

@@ -18,6 +18,8 @@ from hcrt.wire.agent import READY, STOPPED, RankDown, Verdict
 from hcrt.wire.channel import Channel, LoopChannel
 from hcrt.wire.environment import network_settings
 from hcrt.wire.loop import Loop
+from hcrt.wire.mpi import mpi_library
+from hcrt.wire.pmi import public_name
 from hcrt.wire.requests import Settings, Stop
 from hcrt.wire.roster import HOST, Roster
 
@@ -26,12 +28,9 @@ log = logging.getLogger(__name__)
 
 def load_mpi(local_ranks: int, size: int) -> None:
     """Load MPI and all that the ranks run, without initialising anything, so that they can be forked."""
-    system.check_mpi_library()
-    env = os.environ
-    for name in [name for name in env if name.startswith(("PMI_", "PMIX_", "MPI_LOCAL"))]:  # The launcher's.
-        del env[name]
-    env.update(network_settings(env, local_ranks == size, system.has_loopback_network()), PMI_SIZE=str(size))
-    for name, value in mpi_environment(local_ranks, system.mpi_library()).items():
+    library, env = mpi_library(), os.environ
+    env.update(network_settings(env, local_ranks == size, library), PMI_SIZE=str(size))
+    for name, value in mpi_environment(local_ranks, library.description).items():
         env.setdefault(name, value)
     mpi4py.rc(initialize=False, finalize=False)
     for module in ("hcrt.host.host", "hcrt.node.node"):
@@ -58,9 +57,13 @@ def _take_part(roster: Roster, rank: int, settings: Settings, world: str, agent:
 
     loop, roster.rank = Loop(), rank
     MPI.Init_thread(MPI.THREAD_FUNNELED)
+    if MPI.COMM_WORLD.size != len(roster.members):
+        raise RuntimeError(
+            f"{mpi_library().name} speaks neither PMI-1 nor PMIx: name another in MPI4PY_LIBMPI"
+        )
     for member, pid in zip(roster.members, MPI.COMM_WORLD.gather(os.getpid()) or (), strict=False):
         member.pid = pid
-    links = Links(loop, MPI.COMM_WORLD, [member.machine for member in roster.members], world)
+    links = Links(loop, MPI.COMM_WORLD, [member.machine for member in roster.members], public_name(world))
     if rank == HOST:
         verdict = _be_host(loop, links, roster, settings, agent)
         agent.setblocking(True)

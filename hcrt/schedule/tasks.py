@@ -19,5 +19,5 @@ def check_task(task: Task, options: Options) -> None:
     if program.partition(".")[0] in _LAUNCHERS and not program.endswith((".sh", ".py")):
         raise Refused(
             f"the command starts with {program}, but hcrt starts the ranks itself: name only the program, "
-            f'and set `ranks`; for a program built with another MPI, set launcher = "{program} -n {{ranks}}"'
+            f'and set `ranks`; only if it cannot do without, set launcher = "{program} -n {{ranks}}"'
         )

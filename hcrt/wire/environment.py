@@ -1,17 +1,29 @@
 """The environment variables of launches and jobs."""
 
+import contextlib
+import functools
 import os
 import re
+import shutil
 import sys
+import zlib
 from collections.abc import Mapping
+
+from hcrt.wire.mpi import MpiLibrary
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
-# Open MPI ignores PMI-1, so K ranks of such a program would each run alone and report success. Asking it for
-# a component that does not exist makes MPI_Init fail instead, with these words. Every version picks its timer
-# first of all, and no user's script chooses one.
-NO_OPEN_MPI = {"OMPI_MCA_timer": "hcrt_needs_the_launcher_option_for_Open_MPI"}
-OPEN_MPI_GUARD = f"Component: {NO_OPEN_MPI['OMPI_MCA_timer']}"
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
+
+# For a world on one machine. Open MPI then spends no time on looking for networks: up to a second a start.
+OPEN_MPI_TRANSPORTS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
+# The same for UCX and hwloc, which it loads anyway. Other programs read these too.
+OPEN_MPI_SHORTCUTS = {"UCX_MEM_EVENTS": "no", "HWLOC_COMPONENTS": "-gl,-opencl,-pci,-linuxio"}
+# Every mpirun would otherwise bind its ranks to the machine's first cores.
+OPEN_MPIRUN_UNBOUND = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 
 # On one machine MPICH talks through shared memory, but still starts its network module. This one starts
 # in half the time of the default, and listens on loopback only.
@@ -23,25 +35,50 @@ LOOPBACK_NETWORK = {
 }
 
 _OF_LAUNCHERS = re.compile(
-    r"PMIX?_|HYDI_|MPI_LOCAL|OMPI_COMM_WORLD_|MPIR_CVAR_CH3_INTERFACE_HOSTNAME"
-    r"|SLURM_(STEP_|STEPID|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM_|PTY_)"
-    r"|HCRT_(JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)$"
+    r"PMI_|PMIX_(?!INSTALL_PREFIX|PREFIX)|HYDI_|MPI_LOCAL|MPIR_CVAR_(CH3_INTERFACE_HOST|PMI_VERSION=1)"
+    r"|OMPI_(COMM_WORLD_|WORLD_|UNIVERSE_|APP_CTX_|NUM_APP_|FIRST_|FILE_LOCATION|COMMAND|ARGV|TOOL_NAME)"
+    r"|OMPI_MCA_(ess|orte_|pmix=|schizo|num_procs|initial_wdir|mpi_oversubscribe|\w+_backing_directory=/dev/shm/hcrt)"
+    r"|PRTE_LAUNCHED|OPAL_(USER|SYS)_PARAMS_GIVEN"
+    r"|SLURM_(STEP_|STEPID|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM_|PTY_|PMI)"
+    r"|HCRT_(JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)="
 )
-WRONG_LAUNCHER = (
-    "the launcher has started separate processes rather than one MPI launch, so it is not MPICH's: "
-    f"use {os.path.join(os.path.dirname(sys.executable), 'mpiexec')} or `srun --mpi=pmi2`, "
-    "or leave the launcher out and HCRT_MPIEXEC unset"
-)
+_MPI_COMMAND = re.compile(r"mpi(run|exec|cc|CC|cxx|c\+\+|fort|f77|f90)")
+
+
+def ties_to_launch(name: str, value: str) -> bool:
+    """Whether a variable comes from whatever launched this process, and would mislead a new MPI world."""
+    is_tuning = "HCRT_JOB" in os.environ and value == (OPEN_MPI_TRANSPORTS | OPEN_MPI_SHORTCUTS).get(name)
+    return is_tuning or bool(_OF_LAUNCHERS.match(f"{name}={value}"))
 
 
 def own_environment() -> dict[str, str]:
     """Return what this process hands on to jobs: its variables, less those that tie it to a launch."""
-    env = {name: value for name, value in os.environ.items() if not _OF_LAUNCHERS.match(name)}
-    # `python` and `mpicc` should mean hcrt's own, unless the user has activated another environment.
+    env = {name: value for name, value in os.environ.items() if not ties_to_launch(name, value)}
+    # `python` should mean hcrt's own, unless the user has activated another environment.
     scripts, path = os.path.dirname(sys.executable), env.get("PATH", os.defpath)
     if scripts not in path.split(":"):
-        env["PATH"] = f"{path}:{scripts}" if "VIRTUAL_ENV" in env else f"{scripts}:{path}"
+        env["PATH"] = f"{path}:{scripts}" if "VIRTUAL_ENV" in env else _put_first(scripts, path)
     return env
+
+
+@functools.cache
+def _put_first(scripts: str, path: str) -> str:
+    """The folder may have MPICH's `mpirun` and `mpicc`, so links to the user's own go before it."""
+    hidden = (
+        shutil.which(name, path=path) for name in sorted(os.listdir(scripts)) if _MPI_COMMAND.match(name)
+    )
+    if not (commands := [os.path.abspath(command) for command in hidden if command]):
+        return f"{scripts}:{path}"
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    links = os.path.join(cache, "hcrt", f"commands-{zlib.crc32(os.fsencode(':'.join(commands))):08x}")
+    try:
+        os.makedirs(links, exist_ok=True)
+        for command in commands:
+            with contextlib.suppress(FileExistsError):
+                os.symlink(command, os.path.join(links, os.path.basename(command)))
+    except OSError:
+        return f"{path}:{scripts}"
+    return f"{links}:{scripts}:{path}"
 
 
 def with_job_defaults(env: Mapping[str, str]) -> dict[str, str]:
@@ -56,15 +93,18 @@ def with_job_defaults(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def network_settings(env: Mapping[str, str], one_machine: bool, has_loopback_network: bool) -> dict[str, str]:
+def network_settings(env: Mapping[str, str], one_machine: bool, library: MpiLibrary) -> dict[str, str]:
     """Return the variables for the network that suits an MPI world, unless the user has chosen one.
 
     Other libraries read them too, so a job has them only while hcrt's own worker initialises MPI.
     """
+    if library.is_open_mpi:
+        is_tuned = OPEN_MPI_TRANSPORTS.items() <= env.items()
+        return {name: value for name, value in OPEN_MPI_SHORTCUTS.items() if is_tuned and name not in env}
     if any(name in env for name in (*LOOPBACK_NETWORK, "UCX_TLS", "MPIR_CVAR_NOLOCAL")):
         return {}
     if not one_machine:
         # UCX would give up an idle connection some 10 s into an outage, and MPICH then segfaults.
         # Its `posix` transport, for which MPICH has its own, leaves a file if it is killed as it starts.
         return {"UCX_TLS": "^posix"} | ({} if "UCX_TCP_KEEPIDLE" in env else {"UCX_TCP_KEEPIDLE": "inf"})
-    return dict(LOOPBACK_NETWORK) if has_loopback_network else {"UCX_TLS": "self,sm"}
+    return dict(LOOPBACK_NETWORK) if library.has_loopback_network else {"UCX_TLS": "self,sm"}

@@ -1,7 +1,18 @@
-"""The text of the PMI-1 wire protocol (Flux RFC 13)."""
+"""The names of MPI worlds, and the text of the PMI-1 wire protocol (Flux RFC 13)."""
 
 import itertools
+import os
 from collections.abc import Sequence
+
+
+def new_world_name() -> str:
+    """PMIx admits whoever knows a world's name, so other users must never see more than `public_name`."""
+    return f"hcrt_{os.urandom(20).hex()}"
+
+
+def public_name(world: str) -> str:
+    """Return the part of a world's name after which its files and sockets may be named."""
+    return world[:21]
 
 
 def fields(line: bytes) -> dict[str, str]:

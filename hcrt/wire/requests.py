@@ -26,6 +26,7 @@ class Settings(Message):
     preload: tuple[str, ...] = ()
     mpiexec_args: tuple[str, ...] = ()
     path: tuple[str, ...] = ()  # Where to find the `preload` modules.
+    ranks: tuple[int, ...] = ()  # For each of the launcher's processes, if that is not one.
     reopen_failed: bool = False
     temporary: bool = False  # The run directory is deleted when the launch ends.
     umask: int = 0o022  # The owner's, like the limits: for jobs whose context names none.

@@ -2,18 +2,11 @@
 
 import contextlib
 import ctypes
-import functools
-import importlib
 import os
 import signal
 from collections.abc import Iterable
-from typing import Any
-
-from hcrt.errors import Refused
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_MPICH_FAMILY = ("MPICH", "MVAPICH", "Intel(R) MPI")
-_SONAME = "libmpi.so.12"  # The family's common name, which Debian 12 does not give its MPICH.
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -55,48 +48,6 @@ def gpus() -> tuple[str, ...]:
         return tuple(name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles"))
     folder = "/proc/driver/nvidia/gpus"
     return tuple(map(str, range(len(os.listdir(folder))))) if os.path.isdir(folder) else ()
-
-
-@functools.cache
-def _load_mpi() -> Any:
-    return importlib.import_module("mpi4py._mpiabi")._dlopen_libmpi(os.environ.get("MPI4PY_LIBMPI"))
-
-
-@functools.cache
-def mpi_library() -> str:
-    """Load the library that mpi4py will use, without initialising it, and return its description."""
-    text, length = ctypes.create_string_buffer(1 << 15), ctypes.c_int()
-    _load_mpi().MPI_Get_library_version(text, ctypes.byref(length))
-    return text.value.decode(errors="replace")
-
-
-def check_mpi_library() -> None:
-    cure = "install the `mpich` package, or name an MPICH library in MPI4PY_LIBMPI"
-    try:
-        library = mpi_library()
-    except RuntimeError as error:
-        raise Refused(f"{'; '.join(str(error).splitlines()[:2])}: {cure}") from None
-    if not any(family in library for family in _MPICH_FAMILY):
-        raise Refused(f"mpi4py loads {library.partition(',')[0].strip()}, which hcrt cannot drive: {cure}")
-    is_wheel = importlib.import_module("mpi4py._mpiabi")._registry
-    if is_wheel and not _answers_to(_SONAME):
-        raise Refused(
-            f"mpi4py needs {_load_mpi()._name} under the name {_SONAME}: "
-            "make a link of that name to it, and put the link's folder first in LD_LIBRARY_PATH"
-        )
-
-
-def _answers_to(name: str) -> bool:
-    try:
-        functions = _load_mpi().MPI_Get_version, ctypes.CDLL(name, os.RTLD_LAZY).MPI_Get_version
-    except OSError:
-        return False
-    return len({ctypes.cast(function, ctypes.c_void_p).value for function in functions}) == 1
-
-
-def has_loopback_network() -> bool:
-    """Whether this is the embedded MPICH's kind of build, which has libfabric beside UCX."""
-    return "ch4:ucx ofi" in mpi_library()
 
 
 def unlink_mpi_memory(world: str, pids: Iterable[int] = ()) -> None:

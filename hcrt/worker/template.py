@@ -10,10 +10,12 @@ import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from hcrt.errors import Refused
 from hcrt.wire import descendants, inheritance, system
 from hcrt.wire.agent import TEMPLATE_FD, WORKER_FDS, Fork, Forked, Preload, Preloaded, Reaped
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
+from hcrt.wire.mpi import mpi_library
 from hcrt.worker import preload, sources
 
 
@@ -46,7 +48,8 @@ class Forker:
         from hcrt.worker.main import work
 
         self._work = work
-        system.mpi_library()
+        with contextlib.suppress(Refused):  # The agent reports that.
+            mpi_library()
         if request.modules:
             system.die_with_parent()  # An import that hangs would not see the agent go.
             self._channel.socket.send(b"")  # Raises if it has gone already.

@@ -96,10 +96,10 @@ class Machines:
             machine.run("sh", "-c", f"ip address add {addresses[name]}/24 dev eth0 && ip link set eth0 up")
         # As ssh would, this drops the environment and gives the words to a shell.
         cases = "".join(f"{m.name}) enter='{' '.join(m.enter)}' ;;\n" for m in self)
-        ssh = _script(
+        ssh = self._ssh = _script(
             folder / "ssh",
             f'while [ "${{1#-}}" != "$1" ]; do shift; done\ncase $1 in\n{cases}*) exit 255 ;;\nesac\n'
-            'shift\nexec $enter env -i PATH=/usr/bin:/bin sh -c "$*"',
+            'shift\nexec $enter env -i PATH=/usr/bin:/bin HOME="$HOME" sh -c "$*"',
         )
         hydra = [Path(sys.executable).with_name("mpiexec"), "-launcher", "ssh", "-launcher-exec", ssh]
         self.mpiexec = _script(
@@ -107,6 +107,12 @@ class Machines:
             f'exec {shlex.join(self[names[0]].enter)} env -C "$PWD" {shlex.join(map(str, hydra))} "$@"',
         )
         self.environment = {"HCRT_MPIEXEC": str(self.mpiexec)}
+
+    def open_mpirun(self, path):
+        """Return a launcher like `mpiexec`, but made of Open MPI's."""
+        agents = f"OMPI_MCA_plm_rsh_agent={self._ssh} PRTE_MCA_plm_ssh_agent={self._ssh}"
+        enter = shlex.join(next(iter(self)).enter)
+        return _script(self._ssh.with_name("mpirun"), f'exec {enter} env -C "$PWD" {agents} {path} "$@"')
 
     def __getitem__(self, name):
         return self._all[name]

@@ -35,7 +35,6 @@ from hcrt.wire.control import (
     ModuleMessage,
     Obstacle,
     Outcome,
-    Output,
     Pace,
     Report,
     Restore,
@@ -43,13 +42,8 @@ from hcrt.wire.control import (
     Returned,
     unspool,
 )
-from hcrt.wire.environment import OPEN_MPI_GUARD
 
 NO_CHECKPOINT, _STARTS_OVER = "could not be checkpointed: ", "starts over: "
-_OPEN_MPI = (
-    "the program is built with Open MPI, whose ranks hcrt cannot start: "
-    'set launcher = "mpirun -n {ranks}" with that MPI\'s mpirun, or build it with MPICH'
-)
 # The start of a crew does not count towards a job's time limit, and gets these seconds on top of it.
 _START_SECONDS, _START_SECONDS_PER_RANK = 10.0, 0.25
 _ENDING = ("overdue", "stopping", "signalled", "released")
@@ -190,9 +184,6 @@ class Run:
         match message:
             case Report():
                 self._on_report(rank, message, blobs)
-            case Output():
-                if OPEN_MPI_GUARD.encode() in message.lines:
-                    self.blame(message.job, _OPEN_MPI, 1)
             case Failed():
                 # A warm worker that died between jobs is no job's fault, but one that never started is.
                 job = message.job if message.job in self._batch or crew.used else self._batch[0]

@@ -12,14 +12,17 @@ from tests.helpers.program import BIN
 
 @pytest.fixture(scope="session")
 def build(tmp_path_factory):
-    """`build(mpicc)` returns ring.c compiled by that MPI, by default the embedded one."""
+    """`build(mpicc, source)` returns a program of tests/data, compiled by that MPI: by default, hcrt's."""
 
     @cache
-    def build(mpicc=BIN / "mpicc"):
+    def build(mpicc=BIN / "mpicc", source="ring.c"):
         if not (shutil.which(mpicc) and shutil.which("cc")):
             pytest.skip(f"it needs {mpicc} and a C compiler")
-        program = tmp_path_factory.mktemp("build") / "ring"
-        subprocess.run([mpicc, DATA / "ring.c", "-o", program], check=True)
+        program = tmp_path_factory.mktemp("build") / source.partition(".")[0]
+        done = subprocess.run([mpicc, DATA / source, "-o", program], capture_output=True, text=True)
+        if done.returncode and (".openmpi" in str(mpicc) or ".mpich" in str(mpicc)):
+            pytest.skip(f"{mpicc} is installed without its headers or its compiler")
+        assert done.returncode == 0, done.stderr
         return os.fspath(program)
 
     return build

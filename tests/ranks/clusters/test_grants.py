@@ -83,7 +83,7 @@ def test_more_gpus_than_there_are_is_refused(cube):
 
 
 def test_a_launcher_runs_once_with_all_that_was_granted_and_none_of_hcrts_pmi(cube):
-    show = 'echo "$0 $1 $CUDA_VISIBLE_DEVICES $(env -i nproc) ${PMI_FD-none} ${OMPI_MCA_timer-none} $2"'
+    show = 'echo "$0 $1 $CUDA_VISIBLE_DEVICES $(env -i nproc) ${PMI_FD-none} ${PMIX_RANK-none} $2"'
     job = cube.options(ranks=3, gpus=1, launcher=["sh", "-c", show, "{ranks}", "{machines}"]).run(["true"])
     machine = cube.nodes()[0]["machine"]
     assert job.result().stdout == f"3 {machine},{machine},{machine} 4,5,GPU-6 {len(CPUS)} none none true\n"
@@ -107,18 +107,3 @@ def test_kill_ends_the_ranks_that_a_launcher_started(cube, tmp_path):
 
 def test_a_program_of_another_mpich_needs_no_launcher(cube, build):
     assert cube.options(ranks=3).run([build("mpicc.mpich")]).result().stdout == "3 ranks, sum 6\n"
-
-
-@pytest.mark.parametrize("script", ["{}", "{} >/dev/null 2>&1", "OMPI_MCA_pml=ob1 {}"])
-def test_a_program_of_open_mpi_never_runs_as_singletons(cube, build, script):
-    job = cube.options(ranks=2).run(["sh", "-c", script.format(build("mpicc.openmpi"))])
-    with pytest.raises(hcrt.JobFailed, match="Open MPI.*launcher" if "null" not in script else "exited"):
-        job.result()
-
-
-def test_a_job_that_only_prints_its_environment_is_not_taken_for_one(cube):
-    assert "OMPI_MCA_timer" in cube.options(ranks=2).run(["env"]).result().stdout
-
-
-def test_one_rank_of_open_mpi_is_a_whole_world(cube, build):
-    assert cube.run([build("mpicc.openmpi")]).result().stdout == "1 ranks, sum 1\n"

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import stat
 import subprocess
 from contextlib import contextmanager
 
 import pytest
 
 from tests.helpers.machines import Machines, can_make_machines
+from tests.helpers.open_mpi import SETTINGS, as_hcrts_library
 from tests.helpers.program import BIN, ENV, Shell, until
 from tests.helpers.scripts import LAUNCH
 
@@ -25,13 +27,16 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd-%n.log
+TmpFS={folder}/spool-%n
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1
-NodeName={names} NodeAddr={addresses} CPUs=4
+LaunchParameters=use_interactive_step
+GresTypes=gpu
+NodeName={names} NodeAddr={addresses} CPUs=4 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 JOBS = """
@@ -89,6 +94,9 @@ def slurm_on(folder, addresses):
             addresses=",".join(addresses.values()),
         )
     )
+    for number in range(2):  # Slurm asks no more of a GPU than a device file.
+        os.mknod(folder / f"gpu{number}", stat.S_IFCHR, os.stat(os.devnull).st_rdev)
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
     (folder / "key").write_bytes(os.urandom(32))
     (folder / "key").chmod(0o600)
     with Machines(folder, tuple(addresses)) as machines:
@@ -166,14 +174,65 @@ def test_the_script_spans_the_machines_of_its_allocation(slurm_of_two, shell):
     assert results(shell) == [None, {"sum": 42}, 0]
 
 
+@pytest.mark.parametrize("library", ["MPICH", "Open MPI"])
+@pytest.mark.parametrize("mpi", ["pmi2", "pmix", "none"])
 @pytest.mark.parametrize(("cluster", "nodes"), [("slurm", 1), ("slurm_of_two", 2)])
-def test_under_srun(request, shell, cluster, nodes):
+def test_under_srun(request, shell, cluster, nodes, mpi, library):
     srun = *request.getfixturevalue(cluster).words(shell), "srun", f"--nodes={nodes}", "--ntasks=4"
     shell.write("go", "")
-    assert "srun --mpi=pmi2" in shell.hcrt("run", "jobs.toml", before=(*srun, "--mpi=none"), code=2).stderr
-    shell.hcrt("run", "jobs.toml", before=(*srun, "--mpi=pmi2"))
+    env = SETTINGS | as_hcrts_library("4") if library == "Open MPI" else {}
+    shell.hcrt("run", "jobs.toml", before=(*srun, f"--mpi={mpi}"), env=env)
     assert len(machines_of(shell)) == 3 and len(set(machines_of(shell))) == nodes
     assert results(shell) == [None, {"sum": 42}, 0]
+    assert not list(shell.path.glob(".hcrt*"))
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_signal_to_the_batch_shell_alone_checkpoints_the_run(slurm_of_two, shell, nodes):
+    """That is all that scancel and preemption send it under proctrack/cgroup."""
+    job = slurm_of_two.submit(shell, f"--nodes={nodes}", "--ntasks=4")
+    shell.await_file("stepping")
+    slurm_of_two.run("scancel", "--batch", "--signal=TERM", job)
+    slurm_of_two.await_state(job, "FAILED")
+    shell.write("go", "")
+    shell.hcrt("resume")
+    assert results(shell)[2] > 0
+
+
+def test_each_machine_has_its_own_gpus(slurm_of_two, shell):
+    holder = slurm_of_two.run(
+        "sbatch", "--parsable", "-o/dev/null", "-walpha", "--gpus=1", "--wrap=sleep 100"
+    )
+    slurm_of_two.await_state(holder, "RUNNING")
+    job = '[[job]]\nranks = 2\ncommand = ["sh", "-c", "echo $(hostname) $CUDA_VISIBLE_DEVICES"]\n'
+    shell.write("jobs.toml", f'{job}name = "a"\ngpus = 1\n{job}name = "b"\n')
+    ours = slurm_of_two.submit(shell, "--nodes=2", "--ntasks-per-node=1", "--gpus-per-node=1")
+    slurm_of_two.await_state(ours, "COMPLETED")
+    slurm_of_two.run("scancel", holder)
+    for name in "ab":
+        output = shell.hcrt("logs", name).stdout
+        assert "alpha 1" in output and "beta 0" in output
+
+
+def test_the_shell_of_salloc_has_the_whole_allocation(slurm_of_two, shell):
+    shell.write("go", "")
+    shell.write("shell", f"#!/bin/sh\necho $SLURM_STEP_ID >step\nexec {BIN}/hcrt run jobs.toml >out 2>&1\n")
+    (shell.path / "shell").chmod(0o755)
+    salloc = (
+        *slurm_of_two.words(shell),
+        f"SHELL={shell.path}/shell",
+        "salloc",
+        "--nodes=2",
+        "--ntasks-per-node=2",
+    )
+    ours, terminal = os.openpty()
+    try:
+        subprocess.run(["setsid", "-wc", *salloc], env=ENV, stdin=terminal, stdout=terminal, stderr=terminal)
+    finally:
+        os.close(ours)
+        os.close(terminal)
+    assert shell.read("step") == "4294967290\n"
+    assert machines_of(shell) == ["alpha", "alpha", "beta", "beta"], shell.read("out")
 
 
 def test_scancel_checkpoints_a_launch_of_srun(slurm, shell):
@@ -187,9 +246,22 @@ def test_scancel_checkpoints_a_launch_of_srun(slurm, shell):
     assert results(shell)[2] > 0
 
 
-def test_a_cube_inside_a_step_keeps_to_the_steps_cores(slurm_of_two, shell):
-    code = "import hcrt\nwith hcrt.Cube() as cube: print(sorted(node['machine'] for node in cube.nodes()))"
-    step = "srun", "--nodes=1", "--ntasks=1", "--cpus-per-task=2", BIN / "python", "-c", code
+@pytest.mark.parametrize("arguments", [[], ["-bind-to", "none"]])
+def test_a_cube_inside_a_step_keeps_to_the_steps_cores(slurm_of_two, shell, arguments):
+    show = "print([node['machine'] for node in cube.nodes()])"
+    code = f"import hcrt\nwith hcrt.Cube(mpiexec_args={arguments}) as cube: {show}"
+    since_23_11 = "HYDRA_BOOTSTRAP=slurm", "HYDRA_LAUNCHER_EXTRA_ARGS=--external-launcher"
+    step = (
+        "srun",
+        "--nodes=1",
+        "--ntasks=1",
+        "--cpus-per-task=2",
+        "env",
+        *since_23_11,
+        BIN / "python",
+        "-c",
+        code,
+    )
     output = slurm_of_two.run("salloc", "-Q", "--nodes=2", "--ntasks-per-node=2", *step, cwd=shell.path)
     assert output == "['alpha', 'alpha']"
 
@@ -198,8 +270,8 @@ def test_a_cube_inside_a_step_keeps_to_the_steps_cores(slurm_of_two, shell):
 def test_typed_into_the_shell_of_an_interactive_step(slurm, shell, launcher, nodes):
     shell.write("go", "")
     # The step's other tasks have no terminal, and end at once.
-    shell = "sh", "-c", f'[ -t 0 ] || exit 0; {launcher} "$0" "$@"'
-    srun = *slurm.words(shell), "srun", "--pty", "--mpi=pmi2", "--ntasks=4", *shell
+    typed = "sh", "-c", f'[ -t 0 ] || exit 0; {launcher} "$0" "$@"'
+    srun = *slurm.words(shell), "srun", "--pty", "--mpi=pmi2", "--ntasks=4", *typed
     ours, terminal = os.openpty()
     try:
         shell.hcrt("run", "jobs.toml", before=srun, stdin=terminal, stdout=terminal)

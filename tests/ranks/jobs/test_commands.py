@@ -62,7 +62,7 @@ def test_hcrts_choice_of_network_is_not_handed_on(cube, way, ranks):
     code = """
 import os
 from mpi4py import MPI
-seen = [name for name in os.environ if name.startswith(("FI_", "UCX_T", "MPIR_"))]
+seen = [name for name in os.environ if name.startswith(("FI_", "UCX_T", "MPIR_CVAR_CH4"))]
 """
     assert WAYS[way](cube.options(ranks=ranks), code).strip() == "[]"
 

@@ -80,7 +80,7 @@ def test_a_launcher_that_starts_singletons_is_named(tmp_path, monkeypatch):
     launcher.write_text('#!/bin/sh\nshift 2\n"$@" &\n"$@" &\nwait\n')
     launcher.chmod(0o700)
     monkeypatch.setenv("HCRT_MPIEXEC", str(launcher))
-    with pytest.raises(hcrt.Refused, match="separate processes rather than one MPI launch"):
+    with pytest.raises(hcrt.Refused, match="separate processes, and told them nothing"):
         hcrt.Cube(1)
 
 
@@ -92,4 +92,4 @@ def test_a_missing_mpi_library_is_named(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert "install the `mpich` package" in done.stderr.splitlines()[-1]
+    assert "no such library: mend or unset MPI4PY_LIBMPI" in done.stderr.splitlines()[-1]
