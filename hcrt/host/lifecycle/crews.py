@@ -171,6 +171,10 @@ class Crews:
         self._core.commands.append(StartCrew(crew.id, job, granted, gpus, resumes, crew.key is not None))
         return crew
 
+    def most_on_a_machine(self, crew: Crew) -> int:
+        """Return the largest number of a crew's ranks that share a machine."""
+        return max(Counter(self._machine[node] for node in crew.nodes).values())
+
     def _retire(self, crew: Crew, why: str) -> None:
         if crew.key and self._warm.get(crew.key) is crew:
             self._unshelve(crew)

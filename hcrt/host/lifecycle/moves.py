@@ -55,7 +55,7 @@ class StateMove:
 
     def handle(self, run: Run, rank: int, message: ModuleMessage, blobs: Sequence[Blob]) -> None:
         if isinstance(message, Prepared):
-            self._prepared(run.crew, rank)
+            self._prepared(run.crew, rank, message.error)
         elif not (pause := self._pauses.get(run)):
             return
         elif error := pause.handle(rank, message, blobs):
@@ -104,7 +104,7 @@ class StateMove:
                 if self._waiting == self._ranks:
                     self._prepare()
             case Prepared():
-                self._prepared(crew, rank)
+                self._prepared(crew, rank, message.error)
             case Restored() if message.error:
                 self.abort(f"entered again, rank {rank} {message.error}")
             case Restored():
@@ -126,13 +126,16 @@ class StateMove:
         for run, successor in self._successors.items():
             if run.pace and run.pace.state_bytes >= LARGE:
                 for crew in (run.crew, successor):
-                    crew.send(Prepare(crew.id, run.pace.state_bytes + LARGE, crew is run.crew))
+                    size, ranks = run.pace.state_bytes + LARGE, self._crews.most_on_a_machine(crew)
+                    crew.send(Prepare(crew.id, size, crew is run.crew, ranks))
                     self._unprepared.update((crew, rank) for rank in range(len(crew.nodes)))
         if not self._unprepared:
             self._pause()
 
-    def _prepared(self, crew: Crew, rank: int) -> None:
-        if (crew, rank) in self._unprepared:
+    def _prepared(self, crew: Crew, rank: int, error: str) -> None:
+        if error and (crew, rank) in self._unprepared:
+            self.abort(f"rank {rank} {error}")
+        elif (crew, rank) in self._unprepared:
             self._unprepared.remove((crew, rank))
             if not self._unprepared:
                 self._pause()
