@@ -1,5 +1,6 @@
 """An exception as the cause of a job's failure: one line that follows "rank 3 " in a sentence."""
 
+import signal
 import traceback
 
 _LONGEST = 300
@@ -17,5 +18,5 @@ def describe(error: BaseException, doing: str = "raised") -> str:
 def exit_code(error: BaseException) -> int:
     """Return what Python would exit with."""
     if not isinstance(error, SystemExit):
-        return 1
+        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)

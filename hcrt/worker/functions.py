@@ -6,6 +6,7 @@ import ctypes
 import os
 import pkgutil
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -17,11 +18,12 @@ import mpi4py
 import msgspec
 
 from hcrt.schedule.records import Function
+from hcrt.store import logs
 from hcrt.store.results import to_stored
 from hcrt.wire import calls, pickles, system
 from hcrt.wire import page as slots
 from hcrt.wire.blob import LARGE, Blob
-from hcrt.wire.control import Assignment, Batch, Outcome, Report, Returned, spool
+from hcrt.wire.control import Assignment, Batch, Outcome, Output, Report, Returned, spool
 from hcrt.wire.requests import Payload
 from hcrt.worker import generators, leftovers, purity, sources, unfinished
 from hcrt.worker.causes import describe, exit_code
@@ -33,6 +35,7 @@ from hcrt.worker.streams import StandardStreams
 
 _decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
 _classes_by_value = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.data
+_FAILED_EXIT_SECONDS = 3
 _JOBS_PER_COUNT = 16  # Of communicators, within a batch: such short jobs cannot leak them by the hundred.
 
 
@@ -113,6 +116,7 @@ class Worker:
                 self._was_pure &= not self._process.has_imported
                 if not self._was_pure:
                     self._process.cancel_timers()
+                    self._unfinished.protect_files()
                 if os.getpid() == self._pid:
                     progress.close()
             del function, args, kwargs
@@ -140,7 +144,8 @@ class Worker:
         outcome.value = 0 if isinstance(payload, Blob) else payload
         data = spool(outcome)
         if outcome.error:  # Peers may be waiting for this rank, so the failure must not wait for them.
-            must_exit = self._setup.size == 1 and not unfinished.could_delay_exit()
+            if must_exit := self._setup.size == 1:
+                self._limit_exit(outcome.job, data, blobs)
         else:
             seconds = outcome.ended - outcome.began
             must_exit = not self._setup.reusable or (not self._was_pure and self._unfinished.exists(seconds))
@@ -166,6 +171,18 @@ class Worker:
         self._finalise_at_exit = True
         sys.exit()
 
+    def _limit_exit(self, job: int, outcome: bytes, blobs: list[Blob]) -> None:
+        """Report a failure after a while in any case, since the job's threads may wait for it for ever."""
+
+        def report() -> None:
+            remark = "the job has failed, and its threads or children still run: ending them\n"
+            self._node.send(Output(self._setup.crew, job, logs.frame(0, "h", remark.encode())))
+            self._node.send(Report(self._setup.crew, outcome), blobs)
+
+        timer = threading.Timer(_FAILED_EXIT_SECONDS, report)
+        timer.daemon = True
+        timer.start()
+
     def _arrange_finalise(self) -> None:
         """Have MPI finalised when mpi4py would do it: after every exit handler and destructor."""
         if self._finalise_at_exit and (mpi := live_mpi()) and os.getpid() == self._pid:
@@ -187,7 +204,7 @@ class Worker:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         outcome.error = describe(error, doing)
-        if isinstance(error, SystemExit):
+        if not isinstance(error, Exception):
             outcome.exit_code = exit_code(error)
         if isinstance(assignment.call, Function):
             self._streams.print_error(text)

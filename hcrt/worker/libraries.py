@@ -15,7 +15,13 @@ def _attribute(name: str) -> ModuleSetting:
     return ModuleSetting(lambda module: getattr(module, name), lambda module, to: setattr(module, name, to))
 
 
+def _read_numpy(numpy: Any) -> dict[str, object]:
+    generator = numpy.random.get_bit_generator()
+    return {"errors": numpy.geterr(), "printing": numpy.get_printoptions(), "generator": generator}
+
+
 def _write_numpy(numpy: Any, to: dict[str, Any]) -> None:
+    numpy.random.set_bit_generator(to["generator"])
     numpy.seterr(**to["errors"])
     numpy.set_printoptions(**to["printing"])
 
@@ -113,9 +119,7 @@ SETTINGS = {
         lambda module: module.get_start_method(allow_none=True),
         lambda module, to: module.set_start_method(to, force=True),
     ),
-    "numpy": ModuleSetting(
-        lambda numpy: {"errors": numpy.geterr(), "printing": numpy.get_printoptions()}, _write_numpy
-    ),
+    "numpy": ModuleSetting(_read_numpy, _write_numpy),
     "pandas": ModuleSetting(_read_pandas, _write_pandas),
     "socket": ModuleSetting(
         lambda socket: socket.getdefaulttimeout(), lambda socket, to: socket.setdefaulttimeout(to)

@@ -48,7 +48,9 @@ def run(node: link.Link, arguments: list[str]) -> None:
 
 def _execute(arguments: list[str], progress: LoopProgress) -> None:
     main = types.ModuleType("__main__")
-    main.__dict__.update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    main.__dict__.update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.modules["__main__"] = main
     match arguments:
         case ["-c", source, *rest]:

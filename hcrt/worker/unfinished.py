@@ -8,7 +8,6 @@ import gc
 import os
 import stat
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -39,12 +38,21 @@ class UnfinishedWork:
         """Call this as each job begins."""
         self._open = self._count_open()
 
+    def protect_files(self) -> None:
+        """Call this while the job's globals are still held.
+
+        The collector may close a file before the buffer on top of it, unless it has once seen them alive,
+        which sorts them. Python's own exit relies on the same.
+        """
+        if self._count_open() != self._open and self._has_open_files():
+            gc.collect()
+
     def exists(self, seconds: float) -> bool:
         """Return whether a job that took this long has left anything to finish."""
         self._collect_garbage(seconds)
         return (
             _thread._count() > 0
-            or has_children()
+            or _has_children()
             or atexit._ncallbacks() != self._exit_handlers
             or (bool(_finalisers) and self._has_finalisers())
             or (self._count_open() != self._open and self._has_open_files())
@@ -101,18 +109,13 @@ class UnfinishedWork:
         weakref.finalize.__init__ = finalize_watched  # type: ignore[method-assign]
 
 
-def has_children() -> bool:
+def _has_children() -> bool:
     """Return whether this process has a child, running or not."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
     return True
-
-
-def could_delay_exit() -> bool:
-    """Return whether the end of this process would wait for something that may never end."""
-    return has_children() or sum(not thread.daemon for thread in threading.enumerate()) > 1
 
 
 def _is_librarys_import() -> bool:

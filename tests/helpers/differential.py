@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import hcrt
 from hcrt.store import logs
-from tests.helpers.habits import HABITS, PORTRAIT
+from tests.helpers.habits import HABITS, PORTRAIT, RACES
 from tests.helpers.program import BIN
 
 MODES = "script", "by value", "imported"
@@ -67,6 +67,8 @@ def compose(seed, jobs=4):
                 rng.random() < chance
             ):
                 names.append(rng.choice(choices))
+        if all(set(names) & group for group in RACES):
+            names.pop()
         yield Plan(tuple(names), ranks), rng.choice(MODES)
 
 

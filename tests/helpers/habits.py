@@ -32,7 +32,7 @@ see([resource.getrlimit(limit)[0] for limit in (resource.RLIMIT_AS, resource.RLI
 see([str(signal.getsignal(number)) for number in (2, 10, 13, 14, 15)], signal.pthread_sigmask(0, []))
 see([signal.getitimer(timer) for timer in range(3)], time.strftime("%Z", time.localtime(0)))
 see(libc.signal(12, 0), libm.fegetround(), locale.setlocale(locale.LC_NUMERIC), len(os.sched_getaffinity(0)))
-see(threading.active_count(), sys.getrecursionlimit(), gc.isenabled(), "/habit" in sys.path)
+see(threading.active_count(), sys.getrecursionlimit(), gc.get_threshold(), "/habit" in sys.path)
 see(decimal.getcontext().prec, logging.root.level, len(logging.root.handlers), socket.getdefaulttimeout())
 see(rank or sys.stdin.read(), sys.stdout.errors, tempfile.gettempdir())
 """
@@ -42,6 +42,7 @@ WRITING = {
     "printf": "libc.printf(b'from C\\n')",
     "closed file": "with open(out('closed'), 'w') as file: file.write('text')",
     "open file": "keep(file := open(out('open'), 'w')); file.write('unflushed')",
+    "file in a cycle": "keep(lambda: 0); keep(file := open(out('held'), 'w')); file.write('unflushed')",
     "file in a module": "import json; json.kept = open(out('module'), 'w'); json.kept.write('unflushed')",
     "C file": (
         "libc.fopen.restype = ctypes.c_void_p\n"
@@ -105,7 +106,7 @@ SETTING = {
         "signal.signal(signal.SIGHUP, lambda *_: see('caught')); signal.raise_signal(signal.SIGHUP)"
     ),
     "interpreter": "sys.setrecursionlimit(5000); sys.path.append('/habit'); socket.setdefaulttimeout(5)",
-    "no collector": "gc.disable()",
+    "collector": "gc.set_threshold(5000)",
     "decimal": "decimal.getcontext().prec = 5",
     "logging": "logging.basicConfig(level='WARNING' if logging.root.level < 30 else 'ERROR')",
     "warnings": (
@@ -174,6 +175,7 @@ ENDINGS = {
     "exception": "raise ValueError('on purpose')",
     "sys.exit": "sys.exit(3)",
     "message": "sys.exit('no input')",
+    "Ctrl-C": "raise KeyboardInterrupt",
     "os._exit": "sys.stdout.flush(); libc.fflush(None); os._exit(4)",
     "killed": "sys.stdout.flush(); libc.fflush(None); os.kill(os.getpid(), signal.SIGKILL)",
 }
@@ -204,6 +206,9 @@ LIBRARIES = {
         "torch.set_default_dtype(torch.float64); torch.set_grad_enabled(False)"
     ),
 }
+
+# Whether the work of these is done before a sudden end is a race, with hcrt or without it.
+RACES = {"thread", "thread pool", "unjoined process", "background child"}, {"os._exit", "killed"}
 
 HABITS = {
     **_habits(WRITING | SETTING),

@@ -32,6 +32,11 @@ def test_a_habit_works_and_does_not_reach_the_next_job(bench, name):
         assert bench.under_hcrt(plan, mode) == expected, mode
 
 
+def test_a_function_that_fails_still_finishes_what_it_has_started(bench):
+    plan = Plan(("thread", "unjoined process", "C file", "sys.exit"))
+    assert bench.under_hcrt(plan, "by value") == bench.alone(plan)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_sequence_of_composed_jobs(bench, seed):
     del os.environ["PYTEST_CURRENT_TEST"]

@@ -4,6 +4,7 @@ import compileall
 import importlib.util
 import os
 import subprocess
+import threading
 
 import pytest
 
@@ -145,3 +146,13 @@ def test_an_edit_among_many_modules_is_noticed_and_no_bytecode_is_deleted(one, t
         assert one.submit(int).result() == 0
         (tmp_path / "part_70.py").write_text(f"value = {value}")
     assert sum(path.stat().st_mtime == 1 for path in tmp_path.glob("__pycache__/*")) == 99
+
+
+def test_a_failure_is_reported_although_a_thread_waits_for_ever(tmp_path):
+    def fail():
+        threading.Thread(target=threading.Event().wait).start()
+        raise ValueError("on purpose")
+
+    with hcrt.Cube(1, dir=tmp_path) as cube:
+        assert type(cube.submit(fail).exception()) is ValueError
+    assert "threads or children still run: ending them" in (tmp_path / "logs/1.log").read_text()
