@@ -1,7 +1,8 @@
-"""Finds a function that has captured the client's own MPI rank or size.
+"""Finds the globals of a function that each rank would have had its own value of, had it run the script.
 
 A function that is sent by value takes its globals along. So after `rank = comm.rank` at the top of the
-client's script, `rank` would be 0 on every rank of the job, and the answer silently wrong.
+client's script, `rank` would be 0 on every rank of the job, and the answer silently wrong. After
+`rng = default_rng()`, every job would draw the same numbers.
 """
 
 import ast
@@ -9,7 +10,7 @@ import functools
 import linecache
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +22,12 @@ _MAKES_COMMUNICATOR = re.compile(r"Dup|Clone|Split.*|Create.*|Sub|Get_group")
 # What these return is the same on every rank, whatever they are given.
 _SAME_EVERYWHERE = frozenset({"bcast", "Cube", "connect", "options", "submit", "map", "run", "result"})
 _LIKE_COMMUNICATOR = re.compile(r"comm|world|cart", re.IGNORECASE)
+_GENERATORS = frozenset({"Generator", "RandomState", "Random"})
+_WITHOUT_SEED = re.compile(
+    r"[\w.]*(default_rng|RandomState|Random|Generator)"
+    r"\(((seed=)?None|[\w.]*(PCG64|MT19937|Philox|SFC64)\w*\(\))?\)"
+)
+_SEEDS = frozenset({"seed", "setstate", "set_state", "state"})
 _USUAL_NAMES = frozenset({"rank", "myrank", "my_rank", "RANK"})  # For when there is no source to read.
 _DEFAULT = "a default argument"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -32,8 +39,7 @@ def refuse_captured_rank(function: FunctionType, captured: Mapping[str, Any]) ->
     if mpi is None:
         return
     code, scope = function.__code__, function.__globals__
-    cells = scope.get("_ih")  # What has been typed into IPython.
-    sources = tuple(cells) if isinstance(cells, list) else (_source(code.co_filename, scope),)
+    sources = _sources(function)
     if any(sources):
         communicators = frozenset(name for name, value in list(scope.items()) if isinstance(value, mpi.Comm))
         own = _source(code.co_filename, scope)
@@ -52,6 +58,46 @@ def refuse_captured_rank(function: FunctionType, captured: Mapping[str, Any]) ->
                 "from this process's own MPI rank or size and would be the same on every rank of the job: "
                 "ask MPI.COMM_WORLD inside the function instead"
             )
+
+
+def unseeded_generators(function: FunctionType, captured: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield the random generators among a function's globals that its script has made without a seed."""
+    for name, value in captured.items():
+        kind = type(value)
+        is_generator = kind.__name__ in _GENERATORS and kind.__module__.startswith(("random", "numpy."))
+        is_global = is_generator and function.__globals__.get(name) is value
+        if is_global and _is_unseeded(_sources(function), name):
+            yield value
+
+
+@functools.lru_cache(maxsize=256)
+def _is_unseeded(sources: tuple[str, ...], name: str) -> bool:
+    """Return whether the name is only ever assigned a generator without a seed, and is never given one."""
+    unseeded = False
+    for source in sources:
+        changes = without_seed = 0
+        for node in ast.walk(_parse(source)):
+            match node:
+                case ast.Assign([ast.Name(target)], value) | ast.AnnAssign(ast.Name(target), _, value):
+                    without_seed += bool(
+                        target == name and value and _WITHOUT_SEED.fullmatch(ast.unparse(value))
+                    )
+                case ast.Name(target, ast.Store()):
+                    changes += target == name
+                case ast.Attribute(_, method) if method in _SEEDS:
+                    changes += ast.unparse(node).startswith(f"{name}.")
+        if changes:  # A notebook's later cell overrules an earlier one.
+            unseeded = changes == without_seed
+    return unseeded
+
+
+def _sources(function: FunctionType) -> tuple[str, ...]:
+    cells = function.__globals__.get("_ih")  # What has been typed into IPython.
+    return (
+        tuple(cells)
+        if isinstance(cells, list)
+        else (_source(function.__code__.co_filename, function.__globals__),)
+    )
 
 
 def _is_among(value: object, numbers: tuple[int, ...]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from hcrt.client.captures import refuse_captured_rank
+from hcrt.client.captures import refuse_captured_rank, unseeded_generators
 from hcrt.client.endings import command_result
 from hcrt.client.job import Job, Shared
 from hcrt.errors import Refused
@@ -36,6 +36,16 @@ class _Log:
         return calls.result_of, (self._job,)
 
 
+class _New:
+    """Stands for an object that is made, without arguments, where the call is opened."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._kind, ()
+
+
 class CallPickler(Pickler):
     def __init__(self, owner: object, parallel: bool) -> None:
         super().__init__()
@@ -43,6 +53,7 @@ class CallPickler(Pickler):
         self.shares: list[Shared] = []
         self._owner = owner
         self._parallel = parallel
+        self._unseeded: set[int] = set()
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Future):
@@ -59,8 +70,14 @@ class CallPickler(Pickler):
                 raise Refused("an argument was shared with another cube: share it with this one")
             self.shares.append(item)
             return calls.shared, (item.id,)
-        if self._parallel and type(item) is FunctionType and not _is_importable(item):
-            refuse_captured_rank(item, _captured(item))
+        if type(item) is FunctionType and not _is_importable(item):
+            captured = _captured(item)
+            self._unseeded.update(map(id, unseeded_generators(item, captured)))
+            if self._parallel:
+                refuse_captured_rank(item, captured)
+        if id(item) in self._unseeded:  # The job makes its own.
+            bits = getattr(item, "bit_generator", None)
+            return type(item), (_New(type(bits)),) if bits else ()
         return super().reducer_override(item)
 
 

@@ -33,5 +33,5 @@ def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> lis
 
 @functools.lru_cache(maxsize=256)
 def constant_function(pickled: bytes) -> Any:
-    """A function that refers to nothing that can change, so that one copy serves all its calls."""
+    """Open a function that refers to nothing that can change, so that one copy serves all its calls."""
     return pickle.loads(pickled)

@@ -12,7 +12,7 @@ _YIELDING_SECONDS, _LONGEST_NAP = 0.002, 0.005
 
 
 class FlagBarrier:
-    """Making it is collective."""
+    """Every rank of the communicator must make one at the same time."""
 
     def __init__(self, comm: Any) -> None:
         self._rank, self._size = comm.rank, comm.size

@@ -17,7 +17,7 @@ from tests.helpers.jobs import total, world
 by_value(__name__)
 
 SCRIPT = """
-import dataclasses, hcrt
+import dataclasses, hcrt, random, numpy as np
 open("runs", "a").write("run ")
 
 @dataclasses.dataclass
@@ -37,7 +37,17 @@ def complain():
 def adder(n):
     return lambda x: x + n
 
+rng = np.random.default_rng()
+plain = random.Random()
+seeded = np.random.default_rng(1)
+later = random.Random()
+later.seed(1)
+
+def draw(_):
+    return rng.random(), plain.random(), seeded.random(), later.random()
+
 with hcrt.Cube(2) as cube:
+    assert [len(set(values)) for values in zip(*cube.map(draw, range(3)))] == [3, 3, 1, 1]
     two = cube.options(ranks=2)
     assert two.submit(stretch, Point(3)).rank_results() == [Point(6)] * 2
     scale = 5
