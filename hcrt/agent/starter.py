@@ -122,7 +122,8 @@ class Starter:
         if self._has_own_gpus and env.get("SLURM_JOB_ID") == self._env["SLURM_JOB_ID"]:
             env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
             env |= {name: self._env[name] for name in GPU_VARIABLES if name in self._env}
-        return with_job_defaults(env | plan.env) | spawn.env | {"HCRT_RANK": str(spawn.rank), "PWD": plan.cwd}
+        own = {"HCRT_RANK": str(spawn.rank), "HCRT_CUBE": self._settings.dir, "PWD": plan.cwd}
+        return with_job_defaults(env | plan.env) | spawn.env | own
 
     def _add_mpi_variables(
         self, env: dict[str, str], plan: Plan, rank: int, world: World | None, uses_mpi: bool

@@ -56,7 +56,7 @@ class Bar(Progress):
         return [_line(""), *lines]
 
     def _bar(self) -> Table:
-        total = len(self.run_state.jobs)
+        total = len(self.run_state.jobs) - self.run_state.removed
         row = Table.grid(padding=(0, 2))
         row.add_row(ProgressBar(total, total - self.run_state.unfinished, width=24), _line(self.status()))
         return row

@@ -100,6 +100,7 @@ def named(jobs: Iterable[JobEntry], pattern: str) -> list[JobEntry]:
     from fnmatch import fnmatchcase
 
     jobs = list(jobs)
-    return [job for job in jobs if job.name == pattern] or [
+    found = [job for job in jobs if job.name == pattern] or [
         job for job in jobs if fnmatchcase(job.name, pattern)
     ]
+    return [job for job in found if not job.removed] or found

@@ -31,14 +31,21 @@ _FORMULA = re.compile(r"\s*(?:[=@]|[-+](?!(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\Z
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="FILE.csv or FILE.json."
 )
 @filter_options
+@click.option("--removed", is_flag=True, help="Also the jobs that have been removed from the job file.")
 @json_option
 @dir_option
 def export(
-    output: Path | None, states: Sequence[str], name: str | None, as_json: bool, directory: Path | None
+    output: Path | None,
+    states: Sequence[str],
+    name: str | None,
+    removed: bool,
+    as_json: bool,
+    directory: Path | None,
 ) -> None:
     """Write one row for each job: its parameters, state, times and result.
 
-    A function's result is its value on rank 0. For a command, `output` is the last line that rank 0 printed.
+    The result of a function or a named call is its value on rank 0. For a command, `output` is the last line
+    that rank 0 printed.
 
     \b
     Example:
@@ -46,7 +53,8 @@ def export(
     """
     rundir = find_run(directory)
     run_state = load(rundir)
-    records = [_record(rundir, run_state, job) for job in chosen(run_state, states, name)]
+    jobs = [job for job in chosen(run_state, states, name) if removed or not job.removed]
+    records = [_record(rundir, run_state, job) for job in jobs]
     with output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as file:
         if as_json or (output and output.suffix.lower() == ".json"):
             with redirect_stdout(file):

@@ -46,14 +46,13 @@ class Progress:
 
     def update(self) -> None:
         for record in self._journal.read():
+            reopens = isinstance(record, Requeued) and self.run_state.jobs[record.id].ended is not None
             self.run_state.apply(record)
             if isinstance(record, Ended):
                 self._endings += 1
                 self._nodes_ended += _nodes(self.run_state.jobs[record.id])
                 self._nodes_left -= _nodes(self.run_state.jobs[record.id])
-            elif isinstance(record, Submitted) or (
-                isinstance(record, Requeued) and record.cause == "reopened"
-            ):
+            elif isinstance(record, Submitted) or (isinstance(record, Requeued) and reopens):
                 self._nodes_left += _nodes(self.run_state.jobs[record.id])
             if self._worth_telling(record):
                 self.say(news(self.run_state, record))
@@ -78,7 +77,7 @@ class Progress:
         return f"{span(time.monotonic() - self._began):>7}  {printable(text)}"
 
     def status(self) -> str:
-        total, left = len(self.run_state.jobs), self.run_state.unfinished
+        total, left = len(self.run_state.jobs) - self.run_state.removed, self.run_state.unfinished
         text = f"{total - left:,}/{total:,} ended"
         if self._samples and self._endings > self._samples[0][1]:
             since, endings_then, nodes_then = self._samples[0]

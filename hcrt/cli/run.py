@@ -1,9 +1,11 @@
 """`hcrt run` and `hcrt resume`."""
 
+import gc
 import shlex
 import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +13,48 @@ import click
 from msgspec.structs import replace
 
 from hcrt.cli.common import complain, dir_option, find_run, short_path
+from hcrt.cli.live import await_host, await_release
 from hcrt.cli.progress import Progress
+from hcrt.cli.revising import IdleRun, mention_earlier_run, revise_live, tell
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
-from hcrt.cli.summary import conclude
+from hcrt.cli.summary import SOME_FAILED, conclude
 from hcrt.cli.supervisor import Supervisor
 from hcrt.client.entry import Planned
 from hcrt.client.jobfile import JobFile
 from hcrt.client.launch import join_launch
-from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.records import Command
-from hcrt.schedule.state import RunState, counted
+from hcrt.client.revision import Revision
+from hcrt.errors import CubeLost
+from hcrt.schedule.records import Command, Options
+from hcrt.schedule.state import counted
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import printable
-from hcrt.wire.requests import Settings
+from hcrt.wire.requests import TOO_MANY_FAILURES, Settings
 
 _REOPENED = ("failed", "timeout", "skipped")
+_max_failures = click.option(
+    "--max-failures", metavar="N", type=click.IntRange(1), help="Start nothing more once N jobs have failed."
+)
 
 
 @click.command()
 @click.argument("path", metavar="JOBS.toml", type=click.Path(readable=False, path_type=Path))
 @launch_options
-@click.option("--dry-run", is_flag=True, help="Check the file and list its jobs; write and run nothing.")
+@_max_failures
+@click.option("--dry-run", is_flag=True, help="List what would run, and why; write and run nothing.")
 @dir_option
-def run(path: Path, walltime: str | None, dry_run: bool, directory: Path | None, **given: Any) -> None:
+def run(
+    path: Path,
+    walltime: str | None,
+    max_failures: int | None,
+    dry_run: bool,
+    directory: Path | None,
+    **given: Any,
+) -> None:
     """Run the jobs of a job file.
 
     Exits with 0 if all are done, 1 if a job failed, 2 for bad input, and 3 if it stopped unfinished. With a
-    --dir that holds a run of the same jobs, it resumes that run.
+    --dir that holds a run of this file, live or not, it runs only what is unfinished, new or changed.
 
     \b
     Examples:
@@ -47,30 +63,37 @@ def run(path: Path, walltime: str | None, dry_run: bool, directory: Path | None,
     """
     joined = join_launch()
     stop_at = stop_time(walltime)
-    job_file = JobFile(path)
-    if directory and (rundir := RunDirectory(directory)).exists() and not dry_run:
-        run_state = _idle(rundir)
-        if run_state.created is None or run_state.created.digest != job_file.digest:
-            raise Refused(
-                f"{directory} holds a run of other jobs than {path} describes: "
-                "name a new --dir, or finish that run with `hcrt resume`"
-            )
-        sys.exit(
-            _resume(rundir, run_state, make_settings(joined, run_state.launch, **given), joined, stop_at)
-        )
-    settings = make_settings(joined, None, **given)
+    rundir = RunDirectory(directory) if directory and RunDirectory(directory).exists() else None
+    with _without_collections():
+        job_file = JobFile(path)
+        if rundir and dry_run:
+            return _list_changes(Revision(job_file, load(rundir), short_path(rundir)))
+        if rundir and not joined and _revised_live(rundir, job_file):
+            sys.exit(_attend(rundir))
+        idle = IdleRun(rundir) if rundir else None
+        settings = make_settings(joined, idle.state.launch if idle else None, **given)
+        settings = replace(settings, max_failures=max_failures or 0)
+        if idle:
+            revision = Revision(job_file, idle.state, short_path(idle.rundir))
+            job_file.check_fit(settings, revision.to_run)
+            tell(revision)
+            idle.revise(revision)
+    if idle:
+        sys.exit(_resume(idle, settings, joined, stop_at))
     if not dry_run or joined or given["size"] or given["topology"]:  # A dry run may be for a larger machine.
-        job_file.check_fit(settings)
+        job_file.check_fit(settings, job_file.jobs)
+    mention_earlier_run(job_file, directory)
     if dry_run:
         for number, job in enumerate(job_file.jobs, start=1):
-            print(printable(_plan(number, job)))
+            print(printable(_plan(number, job, job.options)))
         print(f"{counted(len(job_file.jobs), 'job')}; nothing was run")
         return
     now = time.time()
-    job_file.stage(now)  # First, so that a run that exists has all its files.
-    rundir = RunDirectory.create(directory or new_folder(), job_file.records(now))
+    records = list(job_file.records(now))  # Ahead of the copies, so that an edit in between is seen later.
+    job_file.stage(job_file.jobs, now)  # Ahead of the journal, so that a run that exists has all its files.
+    rundir = RunDirectory.create(directory or new_folder(), records)
     print(printable(f"Running {counted(len(job_file.jobs), 'job')} in {short_path(rundir)}"), flush=True)
-    del job_file
+    del job_file, records
     sys.exit(_finish(rundir, settings, joined, stop_at))
 
 
@@ -79,8 +102,11 @@ def run(path: Path, walltime: str | None, dry_run: bool, directory: Path | None,
     "--failed", is_flag=True, help="Also run again the jobs that failed, timed out or were skipped."
 )
 @launch_options
+@_max_failures
 @dir_option
-def resume(failed: bool, walltime: str | None, directory: Path | None, **given: Any) -> None:
+def resume(
+    failed: bool, walltime: str | None, max_failures: int | None, directory: Path | None, **given: Any
+) -> None:
     """Finish an interrupted run. Jobs that are done are not run again.
 
     Size, topology, allocator, queue and preload are those of the run's last launch, unless they are given.
@@ -93,42 +119,68 @@ def resume(failed: bool, walltime: str | None, directory: Path | None, **given: 
     joined = join_launch()
     stop_at = stop_time(walltime)
     rundir = find_run(directory, live=False)
-    run_state = _idle(rundir)
-    settings = make_settings(joined, run_state.launch, **given)
-    if failed and (reopened := {job.id for job in run_state.jobs.values() if job.state in _REOPENED}):
-        settings = replace(settings, reopen_failed=True)
-        _refresh(run_state, reopened)
-    sys.exit(_resume(rundir, run_state, settings, joined, stop_at))
+    idle = IdleRun(rundir)
+    settings = make_settings(joined, idle.state.launch, **given)
+    jobs = [job for job in idle.state.jobs.values() if not job.removed]
+    reopened = {job.id for job in jobs if failed and job.state in _REOPENED}
+    with _without_collections():
+        idle.mend({job.id for job in jobs if job.ended is None}, reopened)
+    settings = replace(settings, reopen_failed=bool(reopened), max_failures=max_failures or 0)
+    sys.exit(_resume(idle, settings, joined, stop_at))
 
 
-def _idle(rundir: RunDirectory) -> RunState:
-    if rundir.is_active():
-        raise rundir.in_use()
-    return load(rundir)
-
-
-def _refresh(run_state: RunState, ids: set[int]) -> None:
-    """Give the jobs that run again their mended inputs and templates."""
-    created = run_state.created
-    if created is None or created.job_file is None:
-        return
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector, whose searches of a large file's jobs would find nothing."""
+    gc.disable()
     try:
-        job_file = JobFile(Path(created.job_file))
-        if job_file.digest != created.digest:
-            raise Refused(f"{created.job_file} has changed, which takes a new `hcrt run`")
-    except Refused as error:
-        complain(f"the jobs run again as they were first described, with the files that they have: {error}")
-    else:
-        job_file.refresh(created.time, ids)
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
-def _resume(
-    rundir: RunDirectory, run_state: RunState, settings: Settings, joined: int | None, stop_at: float | None
-) -> int:
+def _list_changes(revision: Revision) -> None:
+    for id, job in revision.jobs.items():
+        if reason := revision.reasons.get(id) or revision.left_over(id):
+            print(printable(f"{_plan(id, job, revision.options[id])}  # {reason}"))
+    for old in revision.removed:
+        print(printable(f"{old.id}  {old.name}  # it is removed, and keeps its records"))
+    count = sum(id in revision.reasons or bool(revision.left_over(id)) for id in revision.jobs)
+    print(f"{count:,} of {counted(len(revision.jobs), 'job')} would run; nothing was run")
+
+
+def _revised_live(rundir: RunDirectory, job_file: JobFile) -> bool:
+    """Return whether the run has a host, which now follows the job file."""
+    if not await_host(rundir):
+        return False
+    try:
+        revise_live(rundir, job_file)
+    except CubeLost:  # The launch was just ending.
+        await_release(rundir, supervisor_too=True)
+        return False
+    return True
+
+
+def _attend(rundir: RunDirectory) -> int:
+    """Show the progress of a run that another process has launched, until it has no job left."""
+    print(
+        printable(f"{short_path(rundir)} is live, and goes on with that. Ctrl-C leaves it running."),
+        flush=True,
+    )
+    with closing(_progress(rundir)) as progress:
+        while progress.run_state.unfinished and rundir.is_active():
+            time.sleep(0.05)
+            progress.update()
+    return conclude(rundir, load(rundir).jobs.values())
+
+
+def _resume(idle: IdleRun, settings: Settings, joined: int | None, stop_at: float | None) -> int:
+    rundir, run_state = idle.rundir, idle.state
     if not run_state.unfinished and not settings.reopen_failed:
         print(printable(f"Nothing is left to run in {short_path(rundir)}"))
         return conclude(rundir, run_state.jobs.values())
-    done, total = run_state.counts["done"], len(run_state.jobs)
+    done, total = run_state.counts["done"], run_state.counts.total()
     print(printable(f"Resuming {short_path(rundir)}, with {done:,} of {total:,} jobs done"), flush=True)
     return _finish(rundir, settings, joined, stop_at)
 
@@ -144,7 +196,11 @@ def _finish(rundir: RunDirectory, settings: Settings, joined: int | None, stop_a
             progress.close()
             complain(str(error))
             progress.run_state.requeue_running("the launch died")
-    return conclude(rundir, progress.run_state.jobs.values(), time.monotonic() - began)
+    stopped = progress.run_state.stopped
+    if gave_up := stopped is not None and stopped.reason == TOO_MANY_FAILURES:
+        print(f"Stopped: {TOO_MANY_FAILURES} {settings.max_failures}")
+    code = conclude(rundir, progress.run_state.jobs.values(), time.monotonic() - began)
+    return SOME_FAILED if gave_up else code
 
 
 def _progress(rundir: RunDirectory) -> Progress:
@@ -155,8 +211,8 @@ def _progress(rundir: RunDirectory) -> Progress:
     return Bar(rundir)
 
 
-def _plan(number: int, job: Planned) -> str:
-    task, options = job.task, job.options
+def _plan(number: int, job: Planned, options: Options) -> str:
+    task = job.task
     if isinstance(task, Command):
         work = shlex.join(task.argv)
     else:
@@ -164,6 +220,7 @@ def _plan(number: int, job: Planned) -> str:
     notes = [counted(options.ranks, "rank")]
     if options.cwd:
         notes.append(f"in {options.cwd.removeprefix(f'{job.entry.folder}/')}")
-    if options.after:
-        notes.append("after " + " ".join(f"{a}-{b}" if a < b else str(a) for a, b in options.after))
+    for words, ranges in (("after", options.after), ("after any end of", options.after_any)):
+        if ranges:
+            notes.append(f"{words} {' '.join(f'{a}-{b}' if a < b else str(a) for a, b in ranges)}")
     return f"{number}  {options.name}  ({', '.join(notes)})  {work}"

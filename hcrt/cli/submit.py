@@ -13,7 +13,7 @@ from hcrt.cli.common import complain, dir_option, find_jobs, find_run, is_id
 from hcrt.cli.live import ask, live_run
 from hcrt.cli.logs import LogReader, following, replay
 from hcrt.cli.summary import conclude
-from hcrt.client.connection import submitter
+from hcrt.client.connection import own_job, submitter
 from hcrt.client.options import as_words, make_options
 from hcrt.errors import Refused
 from hcrt.schedule.records import Command, Options
@@ -34,9 +34,13 @@ _TIMED_OUT = 124  # As timeout(1) has it.
 @click.option("--retries", metavar="N", help="Times to run it again if it fails.")
 @click.option("--priority", metavar="P", help="Higher starts first (default 0).")
 @click.option("--after", metavar="JOB", multiple=True, help="Start once this job is done; may be repeated.")
+@click.option("--after-any", metavar="JOB", multiple=True, help="Like --after, however that job ends.")
 @click.option("--env", metavar="NAME=VALUE", multiple=True, help="Set a variable; may be repeated.")
 @click.option("--cwd", type=click.Path(exists=True, file_okay=False), help="Run in this folder.")
 @click.option("--stdin", type=click.Path(dir_okay=False), help="A file for rank 0 to read.")
+@click.option("--stdout", metavar="FILE", help="Also write its stdout to this file, in its folder.")
+@click.option("--stderr", metavar="FILE", help="Also write its stderr to this file, in its folder.")
+@click.option("--outputs", metavar="FILE", multiple=True, help="A file that it must leave; may be repeated.")
 @click.option("--fresh", is_flag=True, help="Use new processes.")
 @click.option("--split/--no-split", default=True, help="Whether several subcubes will do (they do).")
 @click.option("--on", metavar="SUBCUBE", help="Run within this subcube, as in 1xx0.")
@@ -50,6 +54,7 @@ def submit(
     command: Sequence[str],
     waiting: bool,
     after: Sequence[str],
+    after_any: Sequence[str],
     env: Sequence[str],
     directory: Path | None,
     **given: Any,
@@ -64,13 +69,14 @@ def submit(
     """
     rundir = live_run(directory)
     given |= {key: os.path.abspath(given[key]) for key in ("cwd", "stdin") if given[key]}
-    options = make_options(Options(), after=_ids(rundir, after), env=dict(map(_variable, env)), **given)
+    given |= {"after": _ids(rundir, after), "after_any": _ids(rundir, after_any)}
+    options = make_options(Options(), env=dict(map(_variable, env)), **given)
     task = Command(as_words(command))
     here = submitter()
     _check_files(task, options, (here.env | dict(options.env)).get("PATH"))
     journal = JournalReader(rundir)
     journal.skip()
-    job = ask(rundir, Submit([NewJob(task, options)], here))
+    job = ask(rundir, Submit([NewJob(task, options)], here, parent=own_job(rundir) if waiting else 0))
     if waiting:
         sys.exit(_attend(rundir, job, journal))
     print(job)
@@ -93,7 +99,7 @@ def _check_files(task: Command, options: Options, path: str | None) -> None:
     program = (options.launcher or task.argv)[0]
     if "/" not in program and not shutil.which(program, path=path):
         raise Refused(f'no program "{program}" is on PATH; a command is separate words, and has no shell')
-    if options.after:  # An earlier job may make the files.
+    if options.after or options.after_any:  # An earlier job may make the files.
         return
     if "/" in program and not shutil.which(os.path.join(options.cwd or "", program)):
         raise Refused(f"{program} is missing, or cannot be executed")

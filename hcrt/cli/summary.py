@@ -26,6 +26,7 @@ _LAST_LINES = 8
 
 def conclude(rundir: RunDirectory, jobs: Collection[JobEntry], seconds: float | None = None) -> int:
     """Print the summary of these jobs, and return the exit code that they call for."""
+    jobs = [job for job in jobs if not job.removed]
     where = printable(dir_flag(rundir))
     failures = [job for job in jobs if job.state in FAILED_STATES]
     told = _examples(failures)

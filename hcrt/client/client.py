@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
-from hcrt.client.connection import LOST, open_channel, submitter
+from hcrt.client.connection import LOST, open_channel, own_job, submitter
 from hcrt.client.endings import Echo, conclude
 from hcrt.client.job import Job
 from hcrt.errors import CubeLost, Refused
@@ -60,6 +60,7 @@ class Client:
         self.rundir = rundir
         self._channel = open_channel(rundir)
         self._echo = Echo(rundir)
+        self._parent = own_job(rundir)
         self._around: tuple[object, Submitter] | None = None
         self._told_around: Submitter | None = None
         self._tickets = self._endings = self._acknowledged = self._bytes = 0
@@ -98,9 +99,12 @@ class Client:
         return True
 
     def ask(self, request: Request, blobs: Sequence[Blob] = ()) -> Any:
+        return self.ask_later(request, blobs).result()
+
+    def ask_later(self, request: Request, blobs: Sequence[Blob] = ()) -> Future[Any]:
         answer: Future[Any] = Future()
         self._post(_Question(request, blobs, answer))
-        return answer.result()
+        return answer
 
     def catch_up(self) -> None:
         """Return once every job submitted so far has its id, and is in the journal."""
@@ -176,7 +180,7 @@ class Client:
         self._channel.send(request, blobs)
 
     def _take_bundle(self, around: Submitter) -> tuple[Submit, list[Blob]]:
-        request = Submit([], None if around is self._told_around else around, True)
+        request = Submit([], None if around is self._told_around else around, True, self._parent)
         self._told_around = around
         outbox, blobs = self._outbox, list[Blob]()
         jobs = self._sent[self._tickets] = []

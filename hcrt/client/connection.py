@@ -46,6 +46,14 @@ def submitter() -> Submitter:
     return Submitter(as_text(os.getcwd()), path, env, raw_env, inheritance.umask(), inheritance.soft_limits())
 
 
+def own_job(rundir: RunDirectory) -> int:
+    """Return the id of the job of this run that this process is part of, or 0."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        if rundir.path.samefile(os.environ["HCRT_CUBE"]):
+            return int(os.environ["HCRT_JOB"])
+    return 0
+
+
 def last_words(rundir: RunDirectory, start: int = 0) -> str:
     """Return the end of the launch's log, to follow a message. The file may be empty, or about to go."""
     text = ""

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal
@@ -21,13 +21,13 @@ from msgspec.structs import replace
 from hcrt.client.client import Client
 from hcrt.client.connection import last_words
 from hcrt.client.executor import Executor
+from hcrt.client.history import History
+from hcrt.client.initializer import Initializer
 from hcrt.client.job import Job, Shared
 from hcrt.client.launch import Launch, checked
 from hcrt.client.options import as_text, as_words
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import FORMAT, Created, Options
-from hcrt.schedule.state import RunState
-from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.pickles import Pickler, pack
 from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Settings, Share, Unshare
@@ -40,7 +40,7 @@ class _Hold:
         self.client = Client(rundir, launch.last_words if launch else partial(last_words, rundir))
         self.pid = os.getpid()
         self._launch = launch
-        self._temporary = temporary
+        self.temporary = temporary
         self._lock = threading.Lock()
 
     def release(self) -> None:
@@ -50,7 +50,7 @@ class _Hold:
             if launch:
                 with contextlib.suppress(CubeLost):
                     launch.close()
-                if self._temporary:  # The agent removes it, unless it has been killed.
+                if self.temporary:  # The agent removes it, unless it has been killed.
                     shutil.rmtree(launch.rundir.path, ignore_errors=True)
             _holds.discard(self)
 
@@ -84,7 +84,11 @@ class Cube(Executor):
         queue: str = "backfill",
         preload: Sequence[str] = (),
         mpiexec_args: Sequence[str] = (),
+        initializer: Callable[..., object] | None = None,
+        initargs: Sequence[Any] = (),
     ) -> None:
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
         if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__")):
             raise Refused(f"size is a number of nodes, not {size!r}")
         words = as_words(preload), as_words(mpiexec_args)
@@ -99,37 +103,54 @@ class Cube(Executor):
             if temporary:
                 shutil.rmtree(rundir.path, ignore_errors=True)
             raise
-        self._attach(_Hold(rundir, launch, temporary), settings.size)
+        self._attach(_Hold(rundir, launch, temporary), settings.size, initializer, initargs)
 
-    def _attach(self, hold: _Hold, size: int | None) -> None:
+    def _attach(
+        self,
+        hold: _Hold,
+        size: int | None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Sequence[Any] = (),
+    ) -> None:
         self._hold, self._client = hold, hold.client
         _holds.add(hold)
         # A job refers to its cube, so this waits for the last of them.
         weakref.finalize(self, hold.client.soon, hold.release).atexit = False
         self.dir = hold.client.rundir.path
-        self._journal, self._run_state = JournalReader(hold.client.rundir), RunState()
-        self._reading = threading.Lock()
+        self._history = History(hold.client, hold.temporary)
         self.size = size or len(self.nodes())
-        super().__init__(self._client, Options(), self.size, None)
+        try:
+            setup = Initializer(initializer, initargs, self._share) if initializer else None
+        except BaseException:
+            hold.release()
+            raise
+        super().__init__(self._client, self._history, setup, Options(), self.size, None)
 
     def share(self, value: object) -> Any:
         """Send an object to every machine once. A job that is given the handle gets it, arrays read-only."""
         self._check_open()
-        client = self._client
-        handle = Shared(client, client.ask(Share(), [pack(Pickler(out_of_band_from=0).parts(value))]))
+        return self._share(value, out_of_band_from=0)
+
+    def _share(self, value: object, out_of_band_from: int = sys.maxsize) -> Shared:
+        """Buffers of at least that size arrive read-only, and others as copies."""
+        client, blob = self._client, pack(Pickler(out_of_band_from).parts(value))
+        handle = Shared(client, client.ask(Share(), [blob]), None if self._history.temporary else blob)
         weakref.finalize(handle, client.soon, partial(client.ask, Unshare(handle.id))).atexit = False
         return handle
 
+    def job(self, which: str | int) -> Job[Any]:
+        """Return a future for any job of the run: by its id, or the latest of that name."""
+        return self._history.job(which if isinstance(which, str) else operator.index(which), self)
+
     def jobs(self) -> list[dict[str, Any]]:
         """Return what `hcrt jobs --json` prints."""
-        with self._reading:
-            run_state = self._read_journal()
+        with self._history.current() as run_state:
             return [run_state.job_record(job) for job in run_state.jobs.values()]
 
     def nodes(self) -> list[dict[str, Any]]:
         """Return what `hcrt nodes --json` prints."""
-        with self._reading:
-            return self._read_journal().node_records()
+        with self._history.current() as run_state:
+            return run_state.node_records()
 
     def migrate(self, job: Job[Any] | int, to: str | None = None) -> list[str]:
         """Move a running job, and return its new nodes. Raises Refused, with the reason, if it stays."""
@@ -196,18 +217,11 @@ class Cube(Executor):
         self.shutdown()
         return False
 
-    def _read_journal(self) -> RunState:
-        with contextlib.suppress(CubeLost):
-            self._client.catch_up()
-        if not self._client.rundir.exists():
-            raise CubeLost("the cube has ended, and its records with it: give it a `dir` to keep them")
-        for record in self._journal.read():
-            self._run_state.apply(record)
-        return self._run_state
 
-
-def connect(dir: str | os.PathLike[str]) -> Cube:
-    """Return an executor for the standing cube in this run directory, as `hcrt start` makes one."""
+def connect(dir: str | os.PathLike[str] | None = None) -> Cube:
+    """Return an executor for the live cube in this run directory. Inside a job, the default is its own."""
+    if dir is None and not (dir := os.environ.get("HCRT_CUBE")):
+        raise Refused("this process is no job of hcrt's: give connect() the cube's run directory")
     cube = Cube.__new__(Cube)
     cube._attach(_Hold(RunDirectory(dir), None, False), None)
     return cube

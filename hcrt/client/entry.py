@@ -13,7 +13,9 @@ from hcrt.client.sweep import Case, Sweep, check_plain, read_sweep
 from hcrt.errors import Refused
 from hcrt.schedule.records import Command, Function, Options
 
-KEYS = ("command", "function", "kwargs", "sweep", "inputs", "templates", *Options.__struct_fields__)
+_OPTIONS = [key for key in Options.__struct_fields__ if key != "cache"]
+KEYS = ("command", "function", "kwargs", "sweep", "inputs", "templates", *_OPTIONS)
+_OWN_KEYS = frozenset({"command", "function", "kwargs", "after", "after_any", "inputs", "templates"})
 _DEFAULTS = Options()
 
 
@@ -24,21 +26,16 @@ class Planned(Struct, gc=False, eq=False):
     case: Case
     task: Command | Function
     options: Options  # Its cwd, if any, is absolute.
+    parameters: dict[str, Any] | None
     after: tuple[str, ...]
+    after_any: tuple[str, ...]
     inputs: tuple[str, ...]  # Absolute, like the templates.
     templates: tuple[str, ...]
+    numbered: bool = False  # Its name ends in its place among the jobs that would have shared it.
 
     @property
     def cwd(self) -> str:
-        return self.options.cwd or str(self.entry.folder)
-
-    @property
-    def parameters(self) -> dict[str, Any] | None:
-        return {key: cell.given for key, cell in zip(self.entry.sweep.keys, self.case, strict=True)} or None
-
-    @property
-    def texts(self) -> dict[str, str]:
-        return {key: cell.text for key, cell in zip(self.entry.sweep.keys, self.case, strict=True)}
+        return self.options.cwd or self.entry.home
 
     def refusal(self, message: object) -> Refused:
         return self.entry.refusal(message, self.case)
@@ -53,7 +50,7 @@ def check_keys(table: dict[str, Any]) -> None:
 class Entry:
     def __init__(self, number: int, table: dict[str, Any], defaults: dict[str, Any], folder: Path) -> None:
         self.number = number
-        self.folder = folder
+        self.folder, self.home = folder, str(folder)
         self.sweep = Sweep()
         self._table = _with_defaults(table, defaults)
         name = self._table.get("name", "")
@@ -75,22 +72,25 @@ class Entry:
         return Refused(f"{job} ({values}): {message}" if values else f"{job}: {message}")
 
     def jobs(self) -> Iterator[Planned]:
-        key, fillers = "", {}
+        key, fillers, given, options = "", {}, dict[str, Any](), _DEFAULTS
         case: Case = ()
         try:
             for key, value in self._table.items():
                 fillers[key] = self._filler(key, value)
             for case in self.sweep:
-                given = {}
+                changes: dict[str, Any] = {}
                 for key, fill in fillers.items():
-                    given[key] = fill(case)
+                    (given if key in _OWN_KEYS else changes)[key] = fill(case)
                 key = ""  # The refusals of make_options name the key themselves.
-                yield self._job(case, given)
+                if options is _DEFAULTS:  # What has no placeholder is the same in all the other cases.
+                    fillers = {key: fill for key, fill in fillers.items() if _has_braces(self._table[key])}
+                options = make_options(options, **changes)
+                yield self._job(case, given, options)
         except Refused as error:
             raise self.refusal(f"{key}: {error}" if key else error, case) from None
 
     def awaits_as_typed(self, name: str) -> bool:
-        return name in _listed(self._table["after"])
+        return name in _listed(self._table.get("after", [])) + _listed(self._table.get("after_any", []))
 
     def _check_task(self) -> None:
         if ("command" in self._table) == ("function" in self._table):
@@ -98,14 +98,16 @@ class Entry:
         if "command" in self._table and "kwargs" in self._table:
             raise Refused("kwargs: only a function takes them; put a command's arguments in the command")
 
-    def _job(self, case: Case, given: dict[str, Any]) -> Planned:
+    def _job(self, case: Case, given: dict[str, Any], options: Options) -> Planned:
         task: Command | Function
         if "command" in given:
-            task = Command(given.pop("command"))
+            task = Command(given["command"])
         else:
-            task = Function(given.pop("function"), given.pop("kwargs", {}))
-        after, inputs, templates = given.pop("after", ()), given.pop("inputs", ()), given.pop("templates", ())
-        return Planned(self, case, task, make_options(_DEFAULTS, **given), after, inputs, templates)
+            task = Function(given["function"], given.get("kwargs", {}))
+        parameters = {key: cell.given for key, cell in zip(self.sweep.keys, case, strict=True)} or None
+        after = given.get("after", ()), given.get("after_any", ())
+        files = given.get("inputs", ()), given.get("templates", ())
+        return Planned(self, case, task, options, parameters, *after, *files)
 
     def _filler(self, key: str, value: Any) -> Callable[[Case], Any]:
         keys = self.sweep.keys
@@ -123,8 +125,11 @@ class Entry:
                 check_plain(value)
                 return filler(value, keys, typed=True)
             case "cwd":
-                return self._cwd(value)
-            case "after":
+                place = self._path(value)
+                return lambda case: self._absolute(place(case))
+            case "stdout" | "stderr":
+                return self._path(value)
+            case "after" | "after_any":
                 names = [self._awaited(name) for name in _listed(value)]
                 return lambda case: tuple(filter(None, (fill(case) for fill in names)))
             case "inputs" | "templates":
@@ -148,14 +153,14 @@ class Entry:
 
         return fill
 
-    def _cwd(self, value: object) -> Callable[[Case], str]:
+    def _path(self, value: object) -> Callable[[Case], str]:
         form = to_form(os.path.expanduser(as_text(value)), self.sweep.keys)
 
         def fill(case: Case) -> str:
             path = form.format(*[as_folder_name(cell.text) for cell in case])
             if path.startswith("/") and not form.startswith("/"):
                 raise Refused(f"an empty value turns it into {path}: fill the value in")
-            return self._absolute(path)
+            return path
 
         return fill
 
@@ -166,7 +171,7 @@ class Entry:
             return lambda case: name
 
     def _absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self.folder, as_text(path)))
+        return os.path.normpath(os.path.join(self.home, as_text(path)))
 
 
 def _with_defaults(table: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -176,6 +181,12 @@ def _with_defaults(table: dict[str, Any], defaults: dict[str, Any]) -> dict[str,
         if isinstance(table.get(key), dict) and isinstance(defaults.get(key), dict):
             merged[key] = defaults[key] | table[key]
     return merged
+
+
+def _has_braces(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_braces, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and "{" in value
 
 
 def _listed(value: object) -> list[str]:

@@ -13,14 +13,16 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from hcrt.client.client import Client
+from hcrt.client.history import History
+from hcrt.client.initializer import Initializer
 from hcrt.client.job import Job
 from hcrt.client.options import as_words, make_options
-from hcrt.client.pickling import pickle_call
+from hcrt.client.pickling import pickle_call, pickle_initialized_call
 from hcrt.errors import Refused
 from hcrt.schedule.records import Call, Command, Options
 from hcrt.schedule.state import job_ids
 from hcrt.schedule.tasks import check_task
-from hcrt.wire.calls import run_chunk
+from hcrt.wire.calls import identity, run_chunk
 from hcrt.wire.requests import Check, NewJob
 
 P = ParamSpec("P")
@@ -30,7 +32,19 @@ T = TypeVar("T")
 class Executor(concurrent.futures.Executor):
     """Submits to a cube. `Cube.options` returns one; shutting it down leaves the cube running."""
 
-    def __init__(self, client: Client, options: Options, size: int, cube: "Executor | None") -> None:
+    def __init__(
+        self,
+        client: Client,
+        history: History,
+        initializer: Initializer | None,
+        options: Options,
+        size: int,
+        cube: "Executor | None",
+    ) -> None:
+        self._history = history
+        self._initializer = initializer
+        self._pickle = partial(pickle_initialized_call, initializer) if initializer else pickle_call
+        self._keeps_results = bool(options.name) and not history.temporary
         self._client = client
         self._options = options
         self._size = size
@@ -46,31 +60,34 @@ class Executor(concurrent.futures.Executor):
     def options(self, **given: Any) -> "Executor":
         """Return an executor whose jobs have these options, on top of this one's.
 
-        They are ranks, name, timeout, retries, priority, after, env, cwd, stdin, fresh, split, on, threads,
-        gpus, checkpoint_every and launcher. Raises Refused if no such job could ever run on this cube.
+        They are a job file's, and `cache`. Raises Refused if no such job could ever run on this cube.
         """
-        after = given.get("after")
-        if after is not None:
-            items = after if isinstance(after, Iterable) and not isinstance(after, str) else [after]
-            given["after"] = [self._id_of(item) for item in items]
+        waits = {key: given[key] for key in ("after", "after_any") if given.get(key) is not None}
+        for key, jobs in waits.items():
+            items = jobs if isinstance(jobs, Iterable) and not isinstance(jobs, str) else [jobs]
+            given[key] = [self._id_of(item) for item in items]
         options = make_options(self._options, **given)
         shape = options.ranks, options.threads, options.gpus, options.split, options.on
-        if shape not in self._cube._checked or after is not None:
+        if shape not in self._cube._checked or waits:
             self._client.ask(Check(options))
             self._cube._checked.add(shape)
-        return Executor(self._client, options, self._size, self._cube)
+        return Executor(self._client, self._history, self._initializer, options, self._size, self._cube)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         """Call `fn` on every rank of a job. It and its arguments are pickled now."""
         self._check_open()
-        client, options = self._client, self._options
-        task = Call(str(getattr(fn, "__name__", None) or type(fn).__name__))
+        options = self._options
+        task = Call(str(getattr(fn, "__name__", None) or type(fn).__name__), self._keeps_results)
         if options.launcher or not callable(fn):
             check_task(task, options)
             raise TypeError(f"{fn!r} is not callable; to run a command, use run()")
+        return (self._call_cached if options.cache else self._call)(task, fn, args, kwargs)
+
+    def _call(self, task: Call, fn: Callable[..., T], args: Any, kwargs: Any) -> Job[T]:
+        client, options = self._client, self._options
         job: Job[T] = Job(client, self)
         while True:
-            call, pickler = pickle_call(client, options.ranks > 1, fn, args, kwargs)
+            call, pickler = self._pickle(client, options.ranks > 1, fn, args, kwargs)
             new, needs = NewJob(task, options), pickler.jobs if pickler else ()
             if needs:
                 new.needs = tuple({need.id for need in needs})
@@ -79,6 +96,26 @@ class Executor(concurrent.futures.Executor):
                 new.shares, job.keeps = tuple({share.id for share in pickler.shares}), pickler.shares
             if client.submit(job, new, call, needs):
                 return job
+
+    def _call_cached(self, task: Call, fn: Callable[..., T], args: Any, kwargs: Any) -> Job[T]:
+        from hcrt.client.cache import CallKey
+
+        history, name = self._history, self._options.name
+        setup = self._initializer and self._initializer.share
+        key = CallKey(task.label, (fn, args, kwargs, setup), self._options)
+        if not key.text:
+            return self._call(task, fn, args, kwargs)
+        if job := history.cached(key.text, key.cwd, self):
+            alias = f"{key.text} {name}"
+            if name and name != history.name_of(job) and not history.cached(alias, key.cwd, self):
+                # The run must hold the result under its new name too.
+                namer = Executor(self._client, history, None, Options(name=name), self._size, self._cube)
+                namer._call(Call(task.label, True, alias), identity, (job,), {})
+            return job
+        job = self._call(Call(task.label, True, key.text), fn, args, kwargs)
+        job.is_cached = True
+        job.add_done_callback(lambda _: None if key.holds() else history.distrust(job.number))
+        return job
 
     def run(self, command: str | Sequence[str | os.PathLike[str]]) -> Job[subprocess.CompletedProcess[str]]:
         """Start a program on every rank of a job, with no shell. Its future raises unless all exit with 0."""

@@ -24,6 +24,8 @@ class Job(Future[T]):
     ranks = 1
     number = 0  # Its id, once the host has it in the journal.
     has_started = False
+    is_cached = False  # Its id stays the same when its driver is run again.
+    kept_in = ""  # For a future of `Cube.job`, the run directory: the host does not hand its result on.
     keeps: object = None  # What must stay alive until the job has ended.
     _values: list[T]
 
@@ -83,9 +85,11 @@ class Job(Future[T]):
 class Shared:
     """An object that every machine has a copy of, until this handle is dropped. A job receives the object."""
 
-    def __init__(self, client: object, id: int) -> None:
+    def __init__(self, client: object, id: int, blob: Any = None) -> None:
         self.client = client
         self.id = id
+        self.blob = blob  # The pickled object, if a cached call may need a key for it.
+        self.key: object = None
 
     def __reduce__(self) -> Any:
         raise TypeError("a shared object's handle can only be an argument of a job")

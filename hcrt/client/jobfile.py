@@ -1,15 +1,14 @@
 """Job files: TOML that describes a run's jobs. docs/job-files.md is the reference."""
 
-import hashlib
+import os
 import tomllib
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from hcrt.client.entry import Entry, check_keys
+from hcrt.client.contents import Contents
+from hcrt.client.entry import Entry, Planned, check_keys
 from hcrt.client.needs import Needs
 from hcrt.client.options import as_text, suggest
 from hcrt.client.ordering import in_order
@@ -20,7 +19,7 @@ from hcrt.schedule.checks import check_size, shape_of
 from hcrt.schedule.records import FORMAT, Context, Created, Record, Submitted
 from hcrt.wire.requests import Settings
 
-_CONTEXT = 1
+CONTEXT = 1  # The id of the context that the jobs of a run's job file have, and no others.
 
 
 class JobFile:
@@ -30,18 +29,19 @@ class JobFile:
         self.path = path
         with self._naming_the_file():
             self.folder = Path(as_text(path.parent.resolve()))
+            self.location = as_text(self.folder / path.name)
             entries = _entries(_parse(path), self.folder)
             self.jobs = in_order([job for entry in entries for job in entry.jobs()])  # Job 1 first.
-            # Taken before paths are looked up, since what the jobs write may change what is found.
-            self.digest = self._digest()
+            _check_streams(self.jobs)
             self._staging = Staging(self.jobs)
             needs = Needs(self._staging)
             for job in self.jobs:
                 needs.find(job)
+            self.contents = Contents(self.jobs, self._staging, self.folder)
 
-    def check_fit(self, settings: Settings) -> None:
+    def check_fit(self, settings: Settings, jobs: list[Planned]) -> None:
         """Refuse a job that a launch with these settings could never run."""
-        firsts = {shape_of(job.options): job for job in reversed(self.jobs)}
+        firsts = {shape_of(job.options): job for job in reversed(jobs)}
         with self._naming_the_file():
             for shape in sorted(
                 firsts, key=lambda shape: -shape.ranks * shape.threads
@@ -53,29 +53,23 @@ class JobFile:
                     raise firsts[shape].refusal(f"{key}: {error} (-n sets the number of nodes)") from None
 
     def records(self, now: float) -> Iterator[Record]:
-        """The start of the journal of a new run."""
-        yield Created(now, FORMAT, as_text(self.folder / self.path.name), self.digest)
-        yield Context(now, _CONTEXT, str(self.folder), (str(self.folder),))
-        for number, job in enumerate(self.jobs, start=1):
-            yield Submitted(now, number, job.task, job.options, _CONTEXT, job.parameters)
-
-    def stage(self, run_began: float) -> None:
-        """Make every job's folder and files, for a new run."""
+        """Yield the start of the journal of a new run."""
+        yield Created(now, FORMAT, self.location)
+        yield Context(now, CONTEXT, str(self.folder), (str(self.folder),))
         with self._naming_the_file():
-            self._staging.write(self.jobs, run_began)
+            for id, job in enumerate(self.jobs, start=1):
+                yield Submitted(
+                    now, id, job.task, job.options, CONTEXT, job.parameters, self.contents.of(job)
+                )
 
-    def refresh(self, run_began: float, ids: Container[int]) -> None:
-        """Renew the files of these jobs from their sources, except those changed since they were staged."""
+    def stage(self, jobs: Iterable[Planned], run_began: float, *, again: bool = False) -> None:
+        """Make these jobs' folders and files. With `again`, keep any copy that has been changed since."""
         with self._naming_the_file():
-            jobs = (job for number, job in enumerate(self.jobs, start=1) if number in ids)
-            self._staging.write(jobs, run_began, again=True)
+            self._staging.write(jobs, run_began, again=again)
 
-    def _digest(self) -> str:
-        digest = hashlib.sha256(bytes(self.folder))
-        encode = msgspec.json.Encoder(order="sorted").encode
-        for job in self.jobs:
-            digest.update(encode((job.task, job.options, job.parameters, job.inputs, job.templates)))
-        return digest.hexdigest()
+    def compare(self, job: Planned, run_began: float) -> Iterator[tuple[str, bool]]:
+        """Yield the source of each of a job's copies that can tell, and whether it is still as that copy."""
+        return self._staging.compare(job, run_began)
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -83,6 +77,15 @@ class JobFile:
             yield
         except Refused as error:
             raise Refused(f"{self.path}: {error}") from None
+
+
+def _check_streams(jobs: list[Planned]) -> None:
+    writers: dict[str, Planned] = {}
+    for job in jobs:
+        for key in ("stdout", "stderr") if job.options.stdout or job.options.stderr else ():
+            path = os.path.normpath(os.path.join(job.cwd, getattr(job.options, key) or os.devnull))
+            if path != os.devnull and writers.setdefault(path, job) is not job:
+                raise job.refusal(f"{key}: another job writes {path} too: put the sweep's keys in its name")
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -3,20 +3,19 @@
 import os
 import re
 import shutil
-import sys
 from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from hcrt.client.entry import Planned
+from hcrt.client.imports import find_module
 from hcrt.client.staging import Staging
 from hcrt.errors import Refused
 from hcrt.schedule.records import Command
 from hcrt.schedule.tasks import check_task
 from hcrt.wire.environment import own_environment
+from hcrt.wire.installed import is_installed
 
 _TARGET = re.compile(r"(\w+(?:\.\w+)*):(\w+)(?:\.\w+)*")
 _MAKES_NAMES = re.compile(rb"import +\*|__getattr__|globals\(|setattr\(|exec\(")
@@ -75,7 +74,7 @@ class Needs:
         beside = os.path.normpath(os.path.join(job.entry.folder, path))
         if self._exists(beside):
             return beside
-        if job.after:  # An earlier job may make it.
+        if job.after or job.after_any:  # An earlier job may make it.
             return path
         raise Refused(f"{path} does not exist; if another job makes it, name that job in `after`")
 
@@ -89,23 +88,10 @@ def _check_function(target: str, folder: Path, python_path: str) -> None:
     if not parts or parts[1].endswith(".py"):
         raise Refused(f'"{target}" is not of the form "module:name", as in "meshing:build" for meshing.py')
     module, name = parts.groups()
-    spec = _find_module(module, [str(folder / entry) for entry in ["", *python_path.split(":")]])
+    spec = find_module(module, [str(folder / entry) for entry in ["", *python_path.split(":")]])
     if spec is None:
         raise Refused(f'no module "{module}" is in {folder} or installed')
-    if spec.origin and spec.origin.endswith(".py") and Path(spec.origin).is_relative_to(folder):
+    if spec.origin and spec.origin.endswith(".py") and not is_installed(spec.origin):
         source = Path(spec.origin).read_bytes()
         if name.encode() not in source and not _MAKES_NAMES.search(source):
             raise Refused(f'{spec.origin} defines no "{name}"')
-
-
-def _find_module(module: str, path: list[str]) -> ModuleSpec | None:
-    package, *inner = module.split(".")
-    spec = PathFinder.find_spec(package, path)
-    if spec is None:
-        # What is inside an installed package shows only once it is imported: os.path is no file.
-        return ModuleSpec(package, None) if package in sys.modules or find_spec(package) else None
-    for name in inner:
-        spec = PathFinder.find_spec(name, list(spec.submodule_search_locations or ()))
-        if spec is None:
-            break
-    return spec

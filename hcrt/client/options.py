@@ -161,6 +161,10 @@ def _path(value: object) -> str:
     raise Refused("the path is empty")
 
 
+def _paths(value: object) -> tuple[str, ...]:
+    return tuple(map(_path, value if isinstance(value, list | tuple) else [value]))
+
+
 def _environment(value: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(value, Mapping):
         raise Refused(f"expected a table of names and values, not {value!r}")
@@ -193,4 +197,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "gpus": partial(_integer, 0),
     "checkpoint_every": parse_duration,
     "launcher": as_words,
+    "after_any": _ranges,
+    "stdout": _path,
+    "stderr": _path,
+    "outputs": _paths,
+    "cache": _flag,
 }

@@ -1,4 +1,4 @@
-"""The names of a job file's jobs, and the order that their `after` keys put them in."""
+"""The names of a job file's jobs, and the order that their `after` and `after_any` put them in."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -31,9 +31,13 @@ def in_order(jobs: list[Planned]) -> list[Planned]:
     def ranges(name: str) -> JobRanges:
         return to_ranges((ids[job], ids[job]) for job in groups[name])
 
+    @cache
+    def merged(names: tuple[str, ...]) -> JobRanges:
+        return to_ranges(chain(*map(ranges, names)))
+
     for job in jobs:
-        if job.after:
-            job.options = replace(job.options, after=to_ranges(chain(*map(ranges, job.after))))
+        if job.after or job.after_any:
+            job.options = replace(job.options, after=merged(job.after), after_any=merged(job.after_any))
     return list(ids)
 
 
@@ -53,7 +57,7 @@ def _name(jobs: list[Planned]) -> Groups:
             numbered = f"{name}-{number}"
             if numbered in named:
                 raise job.refusal(f'name: numbering gives it "{numbered}", which another job has: rename one')
-            job.options = replace(job.options, name=numbered)
+            job.options, job.numbered = replace(job.options, name=numbered), True
             named[numbered] = [job]
     return named
 
@@ -64,12 +68,13 @@ def _groups(jobs: list[Planned], named: Groups) -> Groups:
         typed[job.entry.name].append(job)
     groups: Groups = {}
     for job in jobs:
-        for name in job.after:
+        for name in job.after + job.after_any:
             if name not in groups:
                 groups[name] = named.get(name) or typed.get(name) or _fitting(name, job, named)
             if not groups[name]:
                 choices = [other or sharers[0].options.name for other, sharers in typed.items()]
-                raise job.refusal(f'after: no job is called "{name}"; {suggest(name, choices)}')
+                key = "after" if name in job.after else "after_any"
+                raise job.refusal(f'{key}: no job is called "{name}"; {suggest(name, choices)}')
     return groups
 
 
@@ -104,4 +109,4 @@ def _sorted(jobs: list[Planned], groups: Groups) -> Iterator[Planned]:
                 f"after: it waits for itself, in a cycle: {' -> '.join([*names, names[0]])}"
             )
         else:
-            path[step] = iter(groups[step] if isinstance(step, str) else step.after)
+            path[step] = iter(groups[step] if isinstance(step, str) else step.after + step.after_any)

@@ -14,8 +14,10 @@ import cloudpickle
 
 from hcrt.client.captures import refuse_captured_rank, unseeded_generators
 from hcrt.client.endings import command_result
+from hcrt.client.initializer import Initializer
 from hcrt.client.job import Job, Shared
 from hcrt.errors import Refused
+from hcrt.store.results import stored_result
 from hcrt.wire import calls
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.pickles import PLAIN, Pickler
@@ -26,34 +28,25 @@ _REACH_VARIABLES = frozenset({"globals", "exec", "eval", "__globals__", "f_globa
 _REACH_ATTRIBUTES = frozenset({"setattr", "vars", "__dict__"})
 
 
-class _Log:
-    """Stands for a command's log, which the host hands on as that job's result."""
+class _Applied:
+    """Stands for what a function returns when the worker calls it, as it opens the pickle."""
 
-    def __init__(self, job: int) -> None:
-        self._job = job
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return calls.result_of, (self._job,)
-
-
-class _New:
-    """Stands for an object that is made, without arguments, where the call is opened."""
-
-    def __init__(self, kind: type) -> None:
-        self._kind = kind
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._kind, ()
+        return self._reduced
 
 
 class CallPickler(Pickler):
-    def __init__(self, owner: object, parallel: bool) -> None:
+    def __init__(self, owner: object, parallel: bool, initializer: Initializer | None = None) -> None:
         super().__init__()
         self.jobs: list[Job[Any]] = []  # Those without a result yet.
         self.shares: list[Shared] = []
         self._owner = owner
         self._parallel = parallel
         self._unseeded: set[int] = set()
+        self._initializer = initializer
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, Future):
@@ -62,23 +55,28 @@ class CallPickler(Pickler):
             if not (isinstance(item, Job) and item.client is self._owner):
                 raise Refused("an argument is another executor's future, with no result: pass its result()")
             self.jobs.append(item)
-            return (
-                (command_result, (item.argv, _Log(item.id))) if item.argv else (calls.result_of, (item.id,))
-            )
+            if item.argv:
+                return command_result, (item.argv, _Applied(calls.result_of, item.id))  # That is its log.
+            if item.kept_in:
+                return stored_result, (item.kept_in, item.id)
+            return calls.result_of, (item.id,)
         if isinstance(item, Shared):
             if item.client is not self._owner:
                 raise Refused("an argument was shared with another cube: share it with this one")
             self.shares.append(item)
             return calls.shared, (item.id,)
         if type(item) is FunctionType and not _is_importable(item):
-            captured = _captured(item)
+            captured = captured_by(item)
             self._unseeded.update(map(id, unseeded_generators(item, captured)))
             if self._parallel:
                 refuse_captured_rank(item, captured)
         if id(item) in self._unseeded:  # The job makes its own.
             bits = getattr(item, "bit_generator", None)
-            return type(item), (_New(type(bits)),) if bits else ()
-        return super().reducer_override(item)
+            return type(item), (_Applied(type(bits)),) if bits else ()
+        reduced = super().reducer_override(item)
+        if self._initializer and type(item) is FunctionType and reduced is not NotImplemented:
+            return self._initializer.adapt(item, reduced)
+        return reduced
 
 
 # Pickling a function by value costs more than running a short job, so the pickle of one that refers only
@@ -103,6 +101,21 @@ def pickle_call(
     return pickler.payload(call), pickler
 
 
+def pickle_initialized_call(
+    initializer: Initializer,
+    owner: object,
+    parallel: bool,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[bytes | Blob, CallPickler]:
+    """Like `pickle_call`, for a call that is opened only once the initializer has been run."""
+    pickler = CallPickler(owner, parallel, initializer)
+    pickler.shares.append(initializer.share)
+    first = _Applied(calls.initialize, initializer.token, initializer.share.id)
+    return pickler.payload(_Applied(operator.getitem, (first, (function, args, kwargs)), 1)), pickler
+
+
 def _constant_pickle(function: FunctionType, parallel: bool) -> bytes | None:
     parts: list[Any] = []
     if not _gather(function, parts, 4):
@@ -124,7 +137,7 @@ def _gather(function: FunctionType, parts: list[Any], depth: int) -> bool:
     if _is_importable(function):
         parts.append(function)
         return True
-    code, captured = function.__code__, _captured(function)
+    code, captured = function.__code__, captured_by(function)
     if function.__dict__ or function.__kwdefaults__ or _names(code).assigns_variables:
         return False
     parts += code, function.__name__, function.__qualname__, function.__doc__, *captured
@@ -158,7 +171,8 @@ def _is_importable(item: Any) -> bool:
     return found is item and not cloudpickle.list_registry_pickle_by_value()
 
 
-def _captured(function: FunctionType) -> dict[str, Any]:
+def captured_by(function: FunctionType) -> dict[str, Any]:
+    """Return the globals and the outer variables that a function reads."""
     scope, code = function.__globals__, function.__code__
     captured = {name: scope[name] for name in _names(code).globals if name in scope}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

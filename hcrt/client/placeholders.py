@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from hcrt.client.options import suggest
-from hcrt.client.sweep import Case
+from hcrt.client.sweep import Case, Header
 from hcrt.errors import Refused
 
 _TOKEN = re.compile(r"\$\{[^{}]*\}|\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -32,8 +32,8 @@ def to_form(text: str, keys: Sequence[str], spared: Collection[str] = ()) -> str
             return token[0]
         if inner is None or inner in spared:
             return _literal(token[0])
-        if inner in keys:
-            return f"{{{keys.index(inner)}}}"
+        if (index := _find_key(inner, keys)) is not None:
+            return f"{{{index}}}"
         if _NAME.fullmatch(inner) or re.split("[:!]", inner)[0] in keys:
             raise Refused(
                 f"{token[0]} is no key of the sweep (a brace is written {{{{); {suggest(inner, keys)}"
@@ -78,7 +78,32 @@ def as_folder_name(text: str) -> str:
     return text
 
 
-def fill_template(template: bytes, values: dict[str, str]) -> bytes:
-    """Fill in the keys, and leave every other byte as it is, whatever the file's encoding and line ends."""
-    fills = {key.encode(): value.encode() for key, value in values.items()}
-    return re.sub(rb"(?<!\$)\{([^{}]*)\}", lambda found: fills.get(found[1], found[0]), template)
+def template_filler(template: bytes, keys: Sequence[str]) -> Callable[[Case], bytes]:
+    """Return what fills in the keys, and leaves every other byte as it is, whatever the file's encoding.
+
+    A template that spells a key exactly means something else by its other spellings, as in {n} and {N}.
+    """
+    pieces = re.split(rb"(?<!\$)(\{[^{}]*\})", template)
+    names = {at: pieces[at][1:-1].decode(errors="replace") for at in range(1, len(pieces), 2)}
+    spelled, places = set(names.values()), {}
+    for at, name in names.items():
+        if (index := _find_key(name, keys)) is not None and (
+            keys[index] == name or keys[index] not in spelled
+        ):
+            places[at] = index
+
+    def fill(case: Case) -> bytes:
+        for at, index in places.items():
+            pieces[at] = case[index].text.encode()
+        return b"".join(pieces)
+
+    return fill
+
+
+def _find_key(name: str, keys: Sequence[str]) -> int | None:
+    if name in keys:
+        return keys.index(name)
+    alike = [key for key in keys if key.casefold() == name.casefold()] if isinstance(keys, Header) else []
+    if len(alike) > 1:
+        raise Refused(f'{{{name}}} could be the column "{alike[0]}" or "{alike[1]}": spell it as one of them')
+    return keys.index(alike[0]) if alike else None

@@ -31,6 +31,10 @@ class Cell(NamedTuple):
 Case = tuple[Cell, ...]
 
 
+class Header(tuple[str, ...]):
+    """The keys of a table. Placeholders may spell them in any letter case."""
+
+
 @dataclass(frozen=True)
 class Sweep:
     keys: tuple[str, ...] = ()
@@ -100,7 +104,7 @@ def _from_table(text: str) -> Sweep:
         _check_row(line, row, header, delimiter)
         for column, cell in zip(columns, row, strict=False):
             column.append(cell)
-    keys = tuple(filter(None, header))
+    keys = Header(filter(None, header))
     if not keys or not columns[0]:
         raise Refused("it has no cases: it needs a row that names the keys, and then a row for each case")
     if len(columns[0]) > 2 and _TOTAL.fullmatch(word := next(column[-1] for column in columns if column[-1])):

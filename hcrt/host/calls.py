@@ -8,7 +8,7 @@ from msgspec import Struct
 from hcrt.host.lifecycle.core import Pickle, SendBatch
 from hcrt.host.shares import Shares
 from hcrt.host.spawns import attempt_of, folder_of
-from hcrt.schedule.records import Command, Context, Function
+from hcrt.schedule.records import Call, Command, Context, Function
 from hcrt.schedule.state import JobEntry, RunState
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.calls import as_result
@@ -83,7 +83,8 @@ class Calls:
                 continue
             call = self.pending[job.id]
             inputs = {need: enclose(value) for need, value in call.inputs.items()} if call.inputs else None
-            assignments.append(Assignment(job.id, attempt_of(job), enclose(call.call), inputs, resumes))
+            kept = isinstance(job.task, Call) and job.task.kept
+            assignments.append(Assignment(job.id, attempt_of(job), enclose(call.call), inputs, resumes, kept))
             if call.shares:
                 shares |= dict.fromkeys(call.shares)
         cwd = folder_of(first, self.context_of(first))

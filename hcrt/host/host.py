@@ -13,21 +13,22 @@ from hcrt.host.calls import Calls
 from hcrt.host.lifecycle import core
 from hcrt.host.lifecycle.machine import LifeCycle
 from hcrt.host.messages import MessageRouter
+from hcrt.host.named_files import NamedFiles
 from hcrt.host.network import NetworkLog
 from hcrt.host.recorder import Recorder
 from hcrt.host.requests import RequestHandler
 from hcrt.host.shares import Shares
-from hcrt.host.spawns import spawn_commands
+from hcrt.host.spawns import folder_of, spawn_commands
 from hcrt.host.watch import Watch
 from hcrt.schedule.commands import Start
-from hcrt.schedule.records import Alive, Ended, Launched, Site
+from hcrt.schedule.records import Alive, Call, Ended, Launched, Requeued, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, NodeNews, Probed, Quit, Want
 from hcrt.wire.loop import Callback, Loop, Timer
 from hcrt.wire.mail import ForHost
-from hcrt.wire.requests import Message, Settings
+from hcrt.wire.requests import TOO_MANY_FAILURES, Message, Settings
 from hcrt.wire.roster import Roster
 
 # Batch systems commonly allow 30 s between SIGTERM and SIGKILL.
@@ -58,10 +59,13 @@ class Host:
         self._scheduler = scheduler = Scheduler(run_state, launched)
         if settings.reopen_failed:
             scheduler.reopen_failed(now)
+        if settings.max_failures:
+            scheduler.limit_failures(settings.max_failures)
         self._shares = shares = Shares(roster, self._send, run_state.is_up)
         self.watch = Watch(loop, roster, links, self._control.forget, self._node_down, self._node_up)
         self._calls = calls = Calls(run_state, recorder.rundir, shares)
-        self._life = life = LifeCycle(core.Core(scheduler, calls.size))
+        self._files = NamedFiles(lambda job: folder_of(job, calls.context_of(job)))
+        self._life = life = LifeCycle(core.Core(scheduler, calls.size, self._files.check))
         self._admin = AdminRequests(loop, scheduler, self._send, self._step)
         self._requests = RequestHandler(
             loop, recorder.rundir, scheduler, calls, shares, self._admin, self.stop
@@ -163,6 +167,8 @@ class Host:
                         self._send(node, command.message, command.blobs)
                 case core.AppendLog():
                     recorder.log(command.job, command.lines)
+                    if command.job in self._files.copies:
+                        self._files.copy(command.job, command.lines)
                 case core.StartCrew(crew, job, granted, gpus, resumes, reusable):
                     context = calls.context_of(job)
                     for node, spawn in spawn_commands(
@@ -172,7 +178,8 @@ class Host:
                 case core.AnnounceStart():
                     self._requests.announce_start(command.job)
                 case core.StoreResult():
-                    recorder.store_result(command.job, command.value)
+                    is_call = isinstance(self._run_state.jobs[command.job].task, Call)
+                    recorder.store_result(command.job, command.value, command.rank, is_call)
                 case core.AppendRemark():
                     recorder.remark(command.job, command.text)
                 case core.WriteCheckpoint():
@@ -192,9 +199,14 @@ class Host:
             for command in planned:
                 if isinstance(command, Start):
                     job = self._run_state.jobs[command.grant.jobs[0]]
-                    self._step(core.Granted(command.grant, self._recorder.read_checkpoint(job)))
+                    checkpoint = self._recorder.read_checkpoint(job)
+                    if job.options.stdout or job.options.stderr:
+                        self._files.begin(job, resumes=bool(checkpoint))
+                    self._step(core.Granted(command.grant, checkpoint))
                 else:
                     self._step(command)
+        if self._scheduler.has_given_up:
+            self.stop(TOO_MANY_FAILURES)
         self._links.ring()  # The nodes can start while the journal is written.
         if (wake_at := (self._life.core.wake_at, self._scheduler.next_plan_at)) != self._wake_at:
             self._set_timer(wake_at)
@@ -231,6 +243,10 @@ class Host:
                     self._requests.announce_end(record)
                     if record.state in _NO_RESUMING:
                         recorder.discard_checkpoints(record.id)
+                    if self._files.copies:
+                        self._files.forget(record.id)
+                elif type(record) is Requeued and record.cause == "changed":
+                    recorder.discard_checkpoints(record.id)
 
     def _run_until(self, condition: Callback, timeout: float) -> None:
         expired: list[bool] = []

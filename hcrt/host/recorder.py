@@ -62,8 +62,9 @@ class Recorder:
         if self.rundir.log(job).exists():
             self.log(job, logs.frame(0, "h", f"{text}\n".encode()))
 
-    def store_result(self, job: int, pickle: bytes | Blob) -> None:
-        _write(path := self.rundir.result(job), "wb", pickle if isinstance(pickle, bytes) else pickle.view)
+    def store_result(self, job: int, pickle: bytes | Blob, rank: int = 0, is_call: bool = False) -> None:
+        path = self.rundir.result(job, rank, packed=is_call and isinstance(pickle, Blob))
+        _write(path, "wb", pickle if isinstance(pickle, bytes) else pickle.view)
         if self._durable:
             self._results.append(path)
 

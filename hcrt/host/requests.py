@@ -10,14 +10,27 @@ from hcrt.host.admin import AdminRequests
 from hcrt.host.calls import Calls, PendingCall
 from hcrt.host.sessions import Listener, Session
 from hcrt.host.shares import Shares
-from hcrt.schedule.records import Call, Ended
+from hcrt.schedule.records import Call, Ended, Submitted
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.tasks import check_task
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.loop import Loop
-from hcrt.wire.requests import Cancel, Check, Request, Seen, Share, Stop, Submit, Submitter, Unshare, Wait
+from hcrt.wire.requests import (
+    Cancel,
+    Check,
+    Request,
+    Revise,
+    Seen,
+    Share,
+    Stop,
+    Submit,
+    Submitter,
+    Unshare,
+    Wait,
+    Withdraw,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +57,8 @@ class RequestHandler:
         self._contexts: dict[bytes, int] = {}
         self._waits: defaultdict[int, list[Callable[[int], None]]] = defaultdict(list)
         self._waits_for_all: list[tuple[Session, int]] = []
-        self._cancels: list[Callable[[], bool]] = []
+        self._attempts: list[Callable[[], bool]] = []  # Each is made in every round until it succeeds.
+        self._reviser: Session | None = None
 
     def announce_start(self, job: int) -> None:
         if session := self._followers.get(job):
@@ -63,11 +77,11 @@ class RequestHandler:
                 wait(record.id)
 
     def before_planning(self) -> None:
-        if self._cancels:
-            self._cancels = [attempt for attempt in self._cancels if not attempt()]
+        if self._attempts:
+            self._attempts = [attempt for attempt in self._attempts if not attempt()]
 
     def flush(self) -> None:
-        if self._waits_for_all and not self._run_state.unfinished:
+        if self._waits_for_all and not (self._run_state.unfinished or self._reviser):
             while self._waits_for_all:
                 session, ticket = self._waits_for_all.pop()
                 session.reply(ticket)
@@ -80,6 +94,10 @@ class RequestHandler:
                     session.reply(ticket, self._submit(session, request, blobs))
                 case Seen():
                     session.has_seen(request.endings)
+                case Withdraw():
+                    self._withdraw(session, ticket, request)
+                case Revise():
+                    session.reply(ticket, self._revise(request))
                 case Check():
                     self._scheduler.check(request.options)
                     session.reply(ticket)
@@ -114,7 +132,7 @@ class RequestHandler:
                 self._scheduler.check(new.options)
         first = len(self._run_state.jobs) + 1
         for new in request.jobs:
-            job = self._scheduler.submit(now, new.task, new.options, session.context)
+            job = self._scheduler.submit(now, new.task, new.options, session.context, None, request.parent)
             if request.follow:
                 self._followers[job] = session
             if isinstance(new.task, Call):
@@ -123,6 +141,27 @@ class RequestHandler:
                 for need in new.needs:
                     self._calls.await_input(call, need, session.unseen.get(need))
         return first
+
+    def _withdraw(self, session: Session, ticket: int, request: Withdraw) -> None:
+        if self._reviser not in (None, session):
+            raise Refused("another `hcrt run` is bringing this run up to date: try again when it has")
+        self._reviser = session
+        self._scheduler.withdraw(time.time(), request.records)
+
+        def attempt() -> bool:
+            if gone := not self._scheduler.is_withdrawing:
+                session.reply(ticket)
+            return gone
+
+        self._attempts.append(attempt)
+
+    def _revise(self, request: Revise) -> bool:
+        first = next((record for record in request.records if isinstance(record, Submitted)), None)
+        if first and first.id != len(self._run_state.jobs) + 1:
+            return False
+        self._scheduler.revise(time.time(), request.records)
+        self._reviser = None
+        return True
 
     def _context(self, submitter: Submitter) -> int:
         key = encode(submitter)
@@ -146,7 +185,7 @@ class RequestHandler:
                 session.reply(ticket, sorted(ended))
             return not undecided
 
-        self._cancels.append(attempt)
+        self._attempts.append(attempt)
 
     def _wait(self, session: Session, ticket: int, jobs: list[int]) -> None:
         left = {job for job in self._known(jobs) if self._run_state.jobs[job].ended is None}
@@ -177,6 +216,8 @@ class RequestHandler:
             del self._followers[job]
             if job in self._calls.pending:
                 self._scheduler.cancel(now, job, running=True)
+        if self._reviser is session:
+            self._revise(Revise([]))
         for share in session.shares:
             self._shares.drop(share)
         self._waits_for_all = [wait for wait in self._waits_for_all if wait[0] is not session]

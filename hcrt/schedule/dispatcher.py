@@ -61,6 +61,16 @@ class Dispatcher:
                     self._pass_head(now)
                 return
 
+    def lend(self, now: float, kind: Kind, placement: Placement) -> None:
+        """Start a kind's first job on nodes that other grants hold."""
+        batch = self._queue.take(kind, 1)
+        self._grant(now, next(self._ids), kind, batch, placement)
+        self.granted[batch[0]].borrowed = True
+
+    def drop_claims(self) -> None:
+        self.claims.clear()
+        self._promise()
+
     def settle_claims(self, now: float) -> list[JobEntry]:
         """Start the jobs whose nodes have been cleared, and return those that must queue again."""
         space, returning = self._space, []

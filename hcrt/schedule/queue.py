@@ -73,6 +73,10 @@ class Queue:
             del self.kinds[kind.key]
         return taken
 
+    def clear(self) -> None:
+        self.kinds.clear()
+        self.line.clear()
+
     def forget(self, job: JobEntry) -> None:
         """A job has been cancelled, perhaps in this queue."""
         if (kind := self.kinds.get(_key(job))) and kind.ids[0] == job.id:
@@ -112,10 +116,10 @@ def _key(job: JobEntry) -> tuple[object, ...]:
     """Return what jobs of one kind share. The first item says whether they can share a crew."""
     o = job.options
     # A job that has lost a node runs alone, so that further losses are counted against the right one.
-    if o.fresh or o.stdin or o.launcher or type(job.task) is Command or job.losses:
+    if o.fresh or o.stdin or o.stdout or o.stderr or o.launcher or type(job.task) is Command or job.losses:
         # Kinds differ in their time limits, so that backfilling finds the short jobs.
-        return (False, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on, o.timeout)
+        return (False, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on, o.timeout, job.parent)
     return (
         True, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on,
-        job.context, o.env, o.cwd, o.checkpoint_every,
+        job.context, o.env, o.cwd, o.checkpoint_every, job.parent,
     )  # fmt: skip

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-FORMAT = 1
+FORMAT = 2
 
 EndState = Literal["done", "failed", "timeout", "cancelled", "skipped"]
 JobState = Literal["queued", "running", "moving"] | EndState
@@ -36,6 +36,11 @@ class Options(Struct, frozen=True, omit_defaults=True, gc=False):
     gpus: int = 0
     checkpoint_every: float | None = None  # None is the default period, and 0 is never.
     launcher: tuple[str, ...] = ()
+    after_any: JobRanges = ()  # Like `after`, however those jobs end.
+    stdout: str | None = None  # A file that also gets this stream. Like the two below, it is relative to cwd.
+    stderr: str | None = None
+    outputs: tuple[str, ...] = ()  # Files that the job must leave.
+    cache: bool = False
 
 
 class Command(Struct, frozen=True, tag="command", tag_field="kind", gc=False):
@@ -51,10 +56,12 @@ class Function(Struct, frozen=True, tag="function", tag_field="kind", omit_defau
     kwargs: dict[str, Any] = {}
 
 
-class Call(Struct, frozen=True, tag="call", tag_field="kind", gc=False):
-    """A pickled call. Only the host's memory holds the pickle, and only its client gets the result."""
+class Call(Struct, frozen=True, tag="call", tag_field="kind", omit_defaults=True, gc=False):
+    """A pickled call. Only the host's memory holds the pickle."""
 
     label: str
+    kept: bool = False  # The run directory keeps its result. Otherwise only its client gets that.
+    key: str = ""  # What a later call with `cache` finds it by.
 
 
 Task = Command | Function | Call
@@ -69,7 +76,6 @@ class Created(Event):
 
     format: int
     job_file: str | None = None
-    digest: str | None = None  # Of the jobs that the job file describes.
 
 
 class Site(Struct, frozen=True, omit_defaults=True):
@@ -109,6 +115,31 @@ class Submitted(Event):
     options: Options
     context: int = 0
     parameters: dict[str, Any] | None = None  # The job's case of a sweep.
+    # For a job file's job, the digests of its scripts, inputs and filled templates. Format 1 has none.
+    files: dict[str, str] | None = None
+    parent: int = 0  # The job that submitted it.
+
+
+class Redefined(Event):
+    """The job file now describes the job like this. If it had been removed, it is back."""
+
+    id: int
+    task: Task
+    options: Options
+    parameters: dict[str, Any] | None = None
+    files: dict[str, str] | None = None
+
+
+class Removed(Event):
+    """The job file no longer has this job, which has ended."""
+
+    id: int
+
+
+class Revised(Event):
+    """The run has caught up with this job file."""
+
+    job_file: str
 
 
 class Started(Event):
@@ -127,7 +158,8 @@ class Requeued(Event):
     id: int
     reason: str
     # What ended the attempt. Only a failure spends a retry, and "reopened" starts the count again.
-    cause: Literal["failure", "node", "interrupted", "reopened"]
+    # So does "changed": after an edit of the job file, all that the job has done so far is void.
+    cause: Literal["failure", "node", "interrupted", "reopened", "changed"]
 
 
 class Moving(Event):
@@ -161,7 +193,7 @@ class Ended(Event):
     state: EndState
     reason: str = ""
     exit_code: int | None = None
-    result: Any = None  # A Function's value on rank 0, or a short rendering of it if `pickled`.
+    result: Any = None  # The value on rank 0 if the run keeps it, or a short rendering of it if `pickled`.
     pickled: bool = False  # JSON cannot hold the value exactly, so a file in results/ does.
 
 
@@ -199,6 +231,9 @@ Record = (
     | Launched
     | Context
     | Submitted
+    | Redefined
+    | Removed
+    | Revised
     | Started
     | Noted
     | Requeued

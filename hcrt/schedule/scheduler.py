@@ -12,9 +12,10 @@ from typing import Any, Literal
 from hcrt.errors import Refused
 from hcrt.schedule.checks import check_numbers, check_queue, shape_of
 from hcrt.schedule.commands import Command, Grant, Halt, Move
-from hcrt.schedule.dependencies import Dependencies
+from hcrt.schedule.dependencies import Dependencies, dependents
 from hcrt.schedule.dispatcher import Dispatcher
 from hcrt.schedule.health import Health
+from hcrt.schedule.loans import Loans
 from hcrt.schedule.mover import Mobility, Mover, Reports
 from hcrt.schedule.queue import Queue
 from hcrt.schedule.records import (
@@ -52,10 +53,13 @@ class Scheduler:
         self._health = Health(space)
         self._queue = Queue(run_state.jobs, batching, self._health.obstacle)
         self._dependencies = Dependencies(run_state.jobs)
+        self._loans = Loans(space, self._queue)
+        self._withheld: set[int] = set()  # Queued jobs that a revision keeps from starting.
         self.mover = Mover(space, self.record)
         self._dispatcher = Dispatcher(run_state.jobs, space, self._queue, self.mover, launched, self.record)
         self._granted = self._dispatcher.granted
         self._changed = True
+        self._failures_left = inf
         self.warm = space.warm  # The driver keeps in it the `nodes` of grants that have a warm crew.
         self.next_plan_at: float | None = None
         for job in [job for job in run_state.jobs.values() if job.state == "queued"]:
@@ -94,7 +98,10 @@ class Scheduler:
                 self._enqueue(now, job)
         if health.drained:
             dispatcher.commands += mover.evacuate(now, health.drained)
-        dispatcher.dispatch(now)
+        if self._failures_left > 0:
+            dispatcher.dispatch(now)
+        if self._loans.kinds:
+            self._lend(now)
         wake_at = mover.wake_at
         if dispatcher.claims or health.frozen:
             wake_at = min(wake_at, *health.frozen.values(), *(c.deadline for c in dispatcher.claims.values()))
@@ -102,6 +109,15 @@ class Scheduler:
         self._changed = False
         commands, dispatcher.commands = dispatcher.commands, []
         return commands
+
+    def limit_failures(self, most: int) -> None:
+        """Start nothing more, except what running jobs wait for, once so many jobs have failed."""
+        self._failures_left = most
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether that limit keeps jobs from starting, and those that were running have ended."""
+        return self._failures_left <= 0 and not self._space.grants and self.run_state.unfinished > 0
 
     def stop(self, now: float, reason: str) -> None:
         self.record(Stopped(now, reason))
@@ -116,7 +132,7 @@ class Scheduler:
     def check(self, options: Options) -> None:
         """Refuse a job that could never run here."""
         check_numbers(options)
-        for first, last in options.after:
+        for first, last in options.after + options.after_any:
             if first not in self._jobs or last not in self._jobs:
                 unknown = last if first in self._jobs else first
                 raise Refused(f"there is no job {unknown} to wait for; `hcrt jobs` lists them")
@@ -130,9 +146,10 @@ class Scheduler:
         options: Options,
         context: int = 0,
         parameters: dict[str, Any] | None = None,
+        parent: int = 0,
     ) -> int:
         job = len(self._jobs) + 1
-        self.record(Submitted(now, job, task, options, context, parameters))
+        self.record(Submitted(now, job, task, options, context, parameters, None, parent))
         self._admit(now, self._jobs[job])
         return job
 
@@ -141,13 +158,40 @@ class Scheduler:
         jobs = [
             job
             for job in self._jobs.values()
-            if job.state in ("failed", "timeout", "skipped") and not isinstance(job.task, Call)
+            if job.state in ("failed", "timeout", "skipped")
+            and not (isinstance(job.task, Call) or job.removed)
         ]
         for job in jobs:
             self.record(Requeued(now, job.id, "", "reopened"))
-        self._dependencies.forget_failures()
-        for job in jobs:
-            self._admit(now, job)
+        options = {job.id: job.options for job in self._jobs.values() if not job.removed}
+        for waiter, awaited in dependents(options, [job.id for job in jobs]):
+            if self._jobs[waiter].state == "done" and not isinstance(self._jobs[waiter].task, Call):
+                self.record(Requeued(now, waiter, f"job {awaited} runs again", "reopened"))
+        self._admit_anew(now)
+
+    def withdraw(self, now: float, records: Iterable[Requeued]) -> None:
+        """Void these jobs, halting those that run. They start no more until `revise` is called."""
+        for record in records:
+            if grant := self._granted.get(record.id):
+                self._leave(grant, record.id)
+                grant.returning += (record.id,)
+                self._dispatcher.commands.append(Halt(grant, record.id))
+            self.record(record)
+            self._withheld.add(record.id)
+        self._admit_anew(now)
+
+    @property
+    def is_withdrawing(self) -> bool:
+        """Whether a job that was withdrawn may still have processes."""
+        return any(not self._withheld.isdisjoint(grant.returning) for grant in self._space.grants.values())
+
+    def revise(self, now: float, records: Iterable[Record]) -> None:
+        """Add, redefine and remove jobs as an edited job file has them, and let the withdrawn ones start."""
+        for record in records:
+            if not (isinstance(record, Ended) and self._jobs[record.id].ended):  # It was cancelled meanwhile.
+                self.record(record)
+        self._withheld.clear()
+        self._admit_anew(now)
 
     def cancel(self, now: float, job: int, running: bool) -> bool:
         """End a job, and say whether this did. One that has been granted nodes ends only if `running`."""
@@ -221,6 +265,7 @@ class Scheduler:
             self.record(Requeued(at, job, reason, "failure"))
             grant.returning += (job,)
         else:
+            self._failures_left -= state != "done"
             self._end(Ended(at, job, state, reason, exit_code, result, pickled))
 
     def give_back(self, now: float, grant_id: int, jobs: Iterable[int]) -> None:
@@ -241,22 +286,20 @@ class Scheduler:
                 self._leave(grant, job)
                 if self._jobs[job].state != "queued":
                     self.record(Requeued(now, job, reason, "interrupted"))
-            if self._jobs[job].state == "queued":
-                self._enqueue(now, self._jobs[job])
+            if self._jobs[job].state == "queued" and job not in self._withheld:
+                self._admit(now, self._jobs[job])
         self._space.release(grant)
         self._queue.size_batches(grant)
         self._dispatcher.head.elders &= self._space.unlimited
         self._changed = True
 
-    def node_down(self, now: float, node: int, reason: str, for_good: bool = True) -> Grant | None:
-        """Return the grant on the node, which the driver must end and release."""
+    def node_down(self, now: float, node: int, reason: str, for_good: bool = True) -> list[Grant]:
+        """Return the grants on the node, which the driver must end and release."""
         self._health.down(now, node, for_good)
         self._node_changed(now, node, reason)
-        grant = next((grant for grant in self._space.grants.values() if node in grant.nodes), None)
-        if grant is None:
-            return None
+        grants = [grant for grant in self._space.grants.values() if node in grant.nodes]
         reason = f"node {self._space.network.name(node)} went down: {reason}"
-        for job in list(grant.jobs):
+        for grant, job in [(each, job) for each in grants for job in each.jobs]:
             self.began(now, grant.id, job)  # It may have run unseen, and may be what killed the node.
             self._leave(grant, job)
             if self._jobs[job].losses < MAX_LOSSES:
@@ -264,7 +307,7 @@ class Scheduler:
                 grant.returning += (job,)
             else:
                 self._end(Ended(now, job, "failed", f"{reason}; it had lost {MAX_LOSSES} nodes before"))
-        return grant
+        return grants
 
     def node_up(self, now: float, node: int) -> None:
         self._health.up(node)
@@ -279,8 +322,7 @@ class Scheduler:
         seconds_left: float | None,
         embedded: bool = False,
     ) -> None:
-        if job in self.run_state.running:
-            grant = self._granted[job]
+        if job in self.run_state.running and not (grant := self._granted[job]).borrowed:
             ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
             self.mover.mobile[job] = Mobility(grant, state_bytes, step_seconds, ends, embedded)
             self._changed = True
@@ -300,17 +342,39 @@ class Scheduler:
             self._changed = True
 
     def _admit(self, now: float, job: JobEntry) -> None:
-        if job.options.after:
-            wait = self._dependencies.wait_for(job.options.after)
+        if job.options.after or job.options.after_any:
+            wait = self._dependencies.wait_for(job.options)
             if wait.broken:
                 return self._end(Ended(now, job.id, "skipped", wait.broken))
             if wait.pending:
                 return wait.jobs.append(job)
         self._enqueue(now, job)
 
+    def _admit_anew(self, now: float) -> None:
+        """Build the queue and the waits again, since jobs that had ended have not any more."""
+        self._queue.clear()
+        self._dispatcher.drop_claims()
+        self._dependencies = Dependencies(self._jobs)
+        self._changed = True
+        returning = (grant.returning for grant in self._space.grants.values())
+        elsewhere = self._withheld.union(self._granted, *returning)
+        for job in self._jobs.values():
+            if job.state == "queued" and job.id not in elsewhere:
+                self._admit(now, job)
+
+    def _lend(self, now: float) -> None:
+        for kind, placement in self._loans.offers():
+            if placement:
+                self._dispatcher.lend(now, kind, placement)
+            else:
+                reason = "the GPUs that it needs are held by jobs that wait for their own children"
+                self._end(Ended(now, self._queue.take(kind, 1)[0], "failed", reason))
+
     def _enqueue(self, now: float, job: JobEntry) -> None:
         self._changed = True
         kind = self._queue.push(job)
+        if job.parent:
+            self._loans.queued(job, kind)
         if kind.obstacle:
             if self._health.never(kind.shape):
                 self._queue.take(kind, 1)

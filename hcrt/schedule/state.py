@@ -30,7 +30,10 @@ from hcrt.schedule.records import (
     Noted,
     Options,
     Record,
+    Redefined,
+    Removed,
     Requeued,
+    Revised,
     Started,
     Stayed,
     Stopped,
@@ -48,6 +51,8 @@ class JobEntry(Struct, gc=False, eq=False):
     context: int
     parameters: dict[str, Any] | None
     submitted: float
+    files: dict[str, str] | None = None
+    parent: int = 0
     state: JobState = "queued"
     note: str = ""  # What the latest record had to say about it.
     nodes: tuple[int, ...] = ()  # Where it runs or ended.
@@ -62,6 +67,8 @@ class JobEntry(Struct, gc=False, eq=False):
     exit_code: int | None = None
     result: Any = None
     pickled: bool = False
+    outdated: bool = False  # An edit has voided it, and its new definition is yet to come.
+    removed: float | None = None  # When it left the job file.
 
     @property
     def name(self) -> str:
@@ -77,6 +84,11 @@ class JobEntry(Struct, gc=False, eq=False):
         return basename(script if basename(program).startswith("python") else program)
 
 
+def prerequisites(options: Options) -> Iterator[int]:
+    """Yield the jobs that a job with these options waits for."""
+    return job_ids(options.after + options.after_any)
+
+
 def job_ids(ranges: JobRanges) -> Iterator[int]:
     return chain.from_iterable(range(first, last + 1) for first, last in ranges)
 
@@ -89,8 +101,10 @@ class RunState:
     def __init__(self) -> None:
         self.jobs: dict[int, JobEntry] = {}
         self.running: dict[int, JobEntry] = {}  # Those that are moving too.
+        self.removed = 0  # How many jobs have left the job file. They are in none of the counts.
         self.contexts: dict[int, Context] = {}
         self.created: Created | None = None
+        self.job_file: str | None = None  # The one that the run has last followed.
         self.launch: Launched | None = None
         self.network: Network | None = None
         self.stopped: Stopped | None = None
@@ -98,12 +112,15 @@ class RunState:
         self.faults: frozenset[tuple[int, int]] = frozenset()
         self._ended: dict[str, int] = dict.fromkeys(("done", "failed", "timeout", "cancelled", "skipped"), 0)
         # For each `after` that was asked about, the jobs that it may still wait for, last first.
-        self._awaited: dict[JobRanges, list[int]] = {}
+        self._awaited: dict[tuple[JobRanges, JobRanges], list[int]] = {}
         self._appliers: dict[type, Callable[[Any], None]] = {
             Created: self._on_created,
             Launched: self._on_launched,
             Context: self._on_context,
             Submitted: self._on_submitted,
+            Redefined: self._on_redefined,
+            Removed: self._on_removed,
+            Revised: self._on_revised,
             Started: self._on_started,
             Noted: self._on_noted,
             Requeued: self._on_requeued,
@@ -129,7 +146,7 @@ class RunState:
 
     @property
     def unfinished(self) -> int:
-        return len(self.jobs) - sum(self._ended.values())
+        return len(self.jobs) - self.removed - sum(self._ended.values())
 
     @property
     def counts(self) -> Counter[str]:
@@ -148,6 +165,8 @@ class RunState:
 
     def reason(self, job: JobEntry) -> str:
         """Why a job waits, moves or ended as it did."""
+        if job.removed:
+            return f"removed from the job file; {job.note}".removesuffix("; ")
         if job.state != "queued":
             return job.note
         return f"{job.note}; {self._wait(job)}" if job.note else self._wait(job)
@@ -190,11 +209,10 @@ class RunState:
 
     def _wait(self, job: JobEntry) -> str:
         options = job.options
-        if options.after:
-            if options.after not in self._awaited:
-                self._awaited[options.after] = list(job_ids(options.after))[::-1]
-            awaited = self._awaited[options.after]
-            while awaited and self.jobs[awaited[-1]].state == "done":
+        if options.after or options.after_any:
+            if (awaited := self._awaited.get(key := (options.after, options.after_any))) is None:
+                awaited = self._awaited[key] = list(prerequisites(options))[::-1]
+            while awaited and self.jobs[awaited[-1]].ended is not None:
                 awaited.pop()
             if awaited:
                 return f"waiting for job {awaited[-1]}"
@@ -210,7 +228,7 @@ class RunState:
         return f"waiting its turn for {needs}"
 
     def _on_created(self, record: Created) -> None:
-        self.created = record
+        self.created, self.job_file = record, record.job_file
 
     def _on_launched(self, record: Launched) -> None:
         self.requeue_running("its launch was lost")
@@ -226,8 +244,30 @@ class RunState:
 
     def _on_submitted(self, record: Submitted) -> None:
         self.jobs[record.id] = JobEntry(
-            record.id, record.task, record.options, record.context, record.parameters, record.time
-        )
+            record.id, record.task, record.options, record.context, record.parameters, record.time,
+            record.files, record.parent,
+        )  # fmt: skip
+
+    def _on_redefined(self, record: Redefined) -> None:
+        job = self.jobs[record.id]
+        job.task, job.options, job.parameters = record.task, record.options, record.parameters
+        job.files, job.outdated = record.files, False
+        self._bring_back(job)
+
+    def _on_removed(self, record: Removed) -> None:
+        job = self.jobs[record.id]
+        job.removed = record.time
+        self._ended[job.state] -= 1
+        self.removed += 1
+
+    def _bring_back(self, job: JobEntry) -> None:
+        if job.removed:
+            job.removed = None
+            self._ended[job.state] += 1
+            self.removed -= 1
+
+    def _on_revised(self, record: Revised) -> None:
+        self.job_file = record.job_file
 
     def _on_started(self, record: Started) -> None:
         job = self.running[record.id] = self.jobs[record.id]
@@ -248,10 +288,15 @@ class RunState:
             job.failures += 1
         elif record.cause == "node":
             job.losses += 1
-        elif record.cause == "reopened":
-            self._ended[job.state] -= 1
+        elif record.cause != "interrupted":
+            self._bring_back(job)
+            if job.ended is not None:
+                self._ended[job.state] -= 1
             job.failures = job.losses = 0
-            job.ended = job.exit_code = None
+            job.ended = job.exit_code = job.result = None
+            self._awaited.clear()
+            if record.cause == "changed":
+                job.checkpoint, job.outdated = None, True
         job.state, job.note, job.nodes, job.started = "queued", record.reason, (), None
 
     def _on_moving(self, record: Moving) -> None:

@@ -3,12 +3,14 @@
 from posixpath import basename
 
 from hcrt.errors import Refused
-from hcrt.schedule.records import Command, Options, Task
+from hcrt.schedule.records import Call, Command, Options, Task
 
 _LAUNCHERS = frozenset({"mpiexec", "mpirun", "srun", "orterun", "prterun"})
 
 
 def check_task(task: Task, options: Options) -> None:
+    if options.cache and not isinstance(task, Call):
+        raise Refused("cache is only for Python calls; `hcrt run --dir` keeps a job file's jobs without it")
     if not isinstance(task, Command):
         if options.launcher:
             raise Refused("a launcher can start only a command: put the function in a script")

@@ -6,6 +6,7 @@ one that a crash tore: readers leave it, and the next writer drops it.
 
 import mmap
 import os
+import re
 from collections.abc import Iterable
 
 import msgspec
@@ -32,7 +33,7 @@ class Journal:
         self._encoder = msgspec.json.Encoder()
         self._fd = rundir.lock()
         try:
-            _check_format(rundir)
+            self._format = _check_format(rundir)
             self._size = _whole_size(self._fd)
             os.ftruncate(self._fd, self._size)
         except BaseException:
@@ -46,6 +47,9 @@ class Journal:
         """Write all of these records or, raising OSError, none."""
         lines = self._encoder.encode_lines(records)
         try:
+            if self._format < FORMAT:
+                _upgrade(self._rundir)
+                self._format = FORMAT
             written = os.write(self._fd, lines)
             while written < len(lines):  # A disk that fills takes a part, and reports it at the next write.
                 written += os.write(self._fd, lines[written:])
@@ -124,7 +128,14 @@ def _whole_size(fd: int) -> int:
         return lines.rfind(b"\n") + 1
 
 
-def _check_format(rundir: RunDirectory) -> None:
+def _upgrade(rundir: RunDirectory) -> None:
+    """Formats only add to format 1, so its number is all that changes. It warns an older hcrt off."""
+    with rundir.journal.open("r+b") as file:
+        if number := re.search(rb'"format": *(\d)', file.readline()):
+            os.pwrite(file.fileno(), b"%d" % FORMAT, number.start(1))
+
+
+def _check_format(rundir: RunDirectory) -> int:
     with open(rundir.open_journal(), "rb") as file:
         line = file.readline()
     try:
@@ -135,3 +146,4 @@ def _check_format(rundir: RunDirectory) -> None:
         raise Refused(
             f"{rundir.journal} has format {found}, and this hcrt reads up to {FORMAT}: upgrade hcrt"
         )
+    return found

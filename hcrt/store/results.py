@@ -1,5 +1,6 @@
-"""The values that a job file's functions return: small, plain ones in the journal, and others as pickles."""
+"""The results that a run directory keeps: small, plain ones in the journal, and others as pickles."""
 
+import copy
 import math
 import os
 import pickle
@@ -8,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from hcrt.schedule.records import Function
+from hcrt.schedule.records import Call, Function
+from hcrt.schedule.state import JobEntry
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 
@@ -78,14 +80,46 @@ def to_stored(value: object) -> tuple[bytes, bytes | None]:
     return text, cloudpickle.dumps(value)
 
 
+def sketch_of_call(value: object) -> bytes:
+    """Return JSON text of a pair: the value for the journal, and whether that is exactly the value."""
+    sketch = _Sketch(value)
+    return msgspec.json.encode((sketch.plain, sketch.exact))
+
+
+def has_result(job: JobEntry) -> bool:
+    """Return whether the run directory keeps a result of this job."""
+    task = job.task
+    return job.state == "done" and (isinstance(task, Function) or (isinstance(task, Call) and task.kept))
+
+
+def read_result(rundir: RunDirectory, job: JobEntry, rank: int = 0) -> Any:
+    """Return a new copy of a rank's result. Only a call has those of ranks other than 0."""
+    if not job.pickled:
+        return copy.deepcopy(job.result)
+    if (packed := rundir.result(job.id, rank, packed=True)).exists():
+        from hcrt.wire import pickles
+
+        return pickles.assemble(pickles.unpack(memoryview(packed.read_bytes())))
+    return pickle.loads(rundir.result(job.id, rank).read_bytes())
+
+
+def stored_result(dir: str, job: int) -> Any:
+    """Return the result of a job that is done, to the job that has it as an argument."""
+    rundir = RunDirectory(dir)
+    if not has_result(entry := load(rundir).jobs[job]):
+        raise LookupError(f"the result of job {job} was not kept: give it a `name`")
+    return read_result(rundir, entry)
+
+
 def results(dir: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return what each function of a job file returned on rank 0, by job name, for the jobs that are done.
+    """Return, by job name, what rank 0 returned in each named call or function of a job file that is done.
 
     This reads pickles, which can run code: use it on runs that you trust.
     """
     rundir = RunDirectory(dir)
-    return {
-        job.name: pickle.loads(rundir.result(job.id).read_bytes()) if job.pickled else job.result
+    latest = {
+        job.name: job
         for job in load(rundir).jobs.values()
-        if job.state == "done" and isinstance(job.task, Function)
+        if not job.removed and (job.options.name or isinstance(job.task, Function))
     }
+    return {name: read_result(rundir, job) for name, job in latest.items() if has_result(job)}

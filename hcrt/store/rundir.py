@@ -121,8 +121,9 @@ class RunDirectory:
     def log(self, job: int) -> Path:
         return self.path / f"logs/{job}.log"
 
-    def result(self, job: int) -> Path:
-        return self.path / f"results/{job}.pickle"
+    def result(self, job: int, rank: int = 0, *, packed: bool = False) -> Path:
+        """Return the file of a rank's result. A packed one is a pickle with its large buffers beside it."""
+        return self.path / f"results/{job}{f'.{rank}' if rank else ''}.{'packed' if packed else 'pickle'}"
 
     def checkpoints(self, job: int) -> Path:
         return self.all_checkpoints / str(job)

@@ -54,6 +54,7 @@ class Assignment(Struct, array_like=True, gc=False):
     call: Payload | Function  # Here a number is the id of a share.
     inputs: dict[int, Payload] | None = None  # The results that it needs, by job.
     resumes: bool = False
+    kept: bool = False  # The run directory keeps the call's result, so its outcome needs a `summary`.
 
 
 class Batch(ModuleMessage):
@@ -184,7 +185,7 @@ class Outcome(Struct, array_like=True, gc=False):
     began: float
     ended: float
     value: Payload  # The result, or the exception if there is an `error`.
-    summary: bytes = b""  # A job file's function's result, as JSON.
+    summary: bytes = b""  # A result that the run directory keeps, as JSON.
     error: str = ""
     exit_code: int | None = None
 

@@ -40,7 +40,7 @@ _OF_LAUNCHERS = re.compile(
     r"|OMPI_MCA_(ess|orte_|pmix=|schizo|num_procs|initial_wdir|mpi_oversubscribe|\w+_backing_directory=/dev/shm/hcrt)"
     r"|PRTE_LAUNCHED|OPAL_(USER|SYS)_PARAMS_GIVEN"
     r"|SLURM_(STEP_|STEPID|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM_|PTY_|PMI)"
-    r"|HCRT_(JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)="
+    r"|HCRT_(CUBE|JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)="
 )
 _MPI_COMMAND = re.compile(r"mpi(run|exec|cc|CC|cxx|c\+\+|fort|f77|f90)")
 

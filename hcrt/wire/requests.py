@@ -8,7 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from hcrt.schedule.records import Context, EndState, Options, Task
+from hcrt.schedule.records import Context, EndState, Options, Record, Requeued, Task
+
+TOO_MANY_FAILURES = "it has reached --max-failures"  # Why such a launch has stopped.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -32,6 +34,7 @@ class Settings(Message):
     umask: int = 0o022  # The owner's, like the limits: for jobs whose context names none.
     limits: dict[str, int] = {}
     log_level: str = "INFO"
+    max_failures: int = 0  # After so many failed jobs the launch starts no more, and stops. 0 is no limit.
 
 
 # A pickle itself if it is small, or else the place of its blob among those sent with the message.
@@ -66,6 +69,22 @@ class Submit(Message):
     jobs: list[NewJob]
     submitter: Submitter | None = None  # None: as in this client's last Submit.
     follow: bool = False  # Send this client the jobs' `News`, and cancel its calls if it goes away.
+    parent: int = 0  # The job of this run that the client is part of.
+
+
+class Withdraw(Message):
+    """The first half of a revision. Answered once these jobs have no process left.
+
+    They do not start until this client sends `Revise`, or goes away.
+    """
+
+    records: list[Requeued]
+
+
+class Revise(Message):
+    """Answered with whether the records were taken. They are not if the run has gained jobs meanwhile."""
+
+    records: list[Record]
 
 
 class Check(Message):
@@ -149,6 +168,8 @@ class Heal(Message):
 
 Request = (
     Submit
+    | Withdraw
+    | Revise
     | Check
     | Cancel
     | Wait

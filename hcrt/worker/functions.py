@@ -19,7 +19,7 @@ import msgspec
 
 from hcrt.schedule.records import Function
 from hcrt.store import logs
-from hcrt.store.results import to_stored
+from hcrt.store.results import sketch_of_call, to_stored
 from hcrt.wire import calls, pickles, system
 from hcrt.wire import page as slots
 from hcrt.wire.blob import LARGE, Blob
@@ -61,6 +61,7 @@ class Worker:
                 self._barrier = FlagBarrier(MPI.COMM_WORLD)
         self._streams = StandardStreams()
         self._process = ProcessState()
+        calls.lasting = self._process.lasting
         self._unfinished = unfinished.UnfinishedWork()
 
     def serve(self) -> None:
@@ -190,6 +191,8 @@ class Worker:
 
     def _wrap(self, value: object, assignment: Assignment, outcome: Outcome) -> bytes | Blob:
         if not isinstance(assignment.call, Function):
+            if assignment.kept and not self._setup.rank:
+                outcome.summary = sketch_of_call(value)
             return pickles.dumps(value)
         if self._setup.rank:
             return b""

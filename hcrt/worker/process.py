@@ -6,12 +6,14 @@ next job will import it to no effect, and relies on those changes all the same.
 """
 
 import _signal  # type: ignore[import-not-found]
+import contextlib
 import ctypes
 import faulthandler
 import importlib
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hcrt.wire.control import Assignment
@@ -78,6 +80,13 @@ class ProcessState:
             return found == self._clean and not self._spoiled and _signal.set_wakeup_fd(-1) == -1
         except Exception:  # A limit cannot be raised again, say, or the job has broken a module.
             return False
+
+    @contextlib.contextmanager
+    def lasting(self) -> Iterator[None]:
+        """Keep for later jobs what is changed meanwhile, as for an import."""
+        before = self._before_import()
+        yield
+        self._after_import(before)
 
     def _read(self) -> dict[str, Any]:
         return {name: read() for name, (read, _) in self._settings.items()}

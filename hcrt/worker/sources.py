@@ -1,9 +1,7 @@
-"""Tells the user's own source files from installed ones, and notices when an imported one is edited."""
+"""Notices when a source file that has been imported is edited."""
 
-import contextlib
 import ctypes
 import functools
-import glob
 import os
 import sys
 import time
@@ -13,10 +11,11 @@ from importlib.util import cache_from_source
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from hcrt.wire.installed import HCRT, STANDARD
+from hcrt.wire.installed import is_installed as is_installed
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_STANDARD = os.path.dirname(os.__file__) + os.sep
-_HCRT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FEW = 32  # Files that are cheap to look at one by one before each batch.
 _SHARE_OF_TIME = 0.01  # That looking at more of them may take while the kernel reports no change.
 _IN_CHANGES = 0xFC6  # Inotify's MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, DELETE and the two _SELF.
@@ -41,7 +40,7 @@ def watch() -> None:
             remember(path)
             if _bytecode_is_in_doubt(path):
                 return loader.source_to_code(loader.get_data(path), path)
-        elif "." not in fullname and not path.startswith((_STANDARD + fullname, _HCRT)):
+        elif "." not in fullname and not path.startswith((STANDARD + fullname, HCRT)):
             remember(path)  # An installer replaces every file of a package, so its first stands for all.
         return get_code(loader, fullname)
 
@@ -82,18 +81,6 @@ def forget_shadowed(folders: Sequence[str]) -> None:
                     del sys.modules[loaded]
 
 
-def is_installed(path: str) -> bool:
-    """Return whether a file is Python's, hcrt's, or one that an installer has put anywhere."""
-    if (
-        path.startswith((_STANDARD, _HCRT, "<frozen"))
-        or "/site-packages/" in path
-        or "/dist-packages/" in path
-    ):
-        return True
-    folders = (folder for folder in sys.path if isinstance(folder, str) and path.startswith(f"{folder}/"))
-    return any(path[len(folder) + 1 :].partition("/")[0] in _installed_in(folder) for folder in folders)
-
-
 def importing(frame: FrameType | None) -> str:
     """Return the file whose top-level code has led to this frame, or "" outside an import.
 
@@ -108,16 +95,6 @@ def importing(frame: FrameType | None) -> str:
             module = file  # An outer one replaces that of `exec`.
         frame = frame.f_back
     return ""
-
-
-@functools.cache
-def _installed_in(folder: str) -> set[str]:
-    """Return the names in a folder that the records of `pip install --target` and the like list."""
-    names: set[str] = set()
-    for record in glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD"):
-        with contextlib.suppress(OSError), open(record, errors="replace") as file:
-            names.update(line.partition(",")[0].partition("/")[0] for line in file)
-    return names
 
 
 class _FolderWatch:

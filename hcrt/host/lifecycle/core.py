@@ -111,10 +111,11 @@ class KeepResult(Struct, gc=False):
 
 
 class StoreResult(Struct, gc=False):
-    """The result of a job file's function belongs in the run directory."""
+    """A result that the journal cannot hold belongs in the run directory."""
 
     job: int
     value: Pickle
+    rank: int = 0
 
 
 class WriteCheckpoint(Struct):
@@ -154,10 +155,16 @@ Effect = (
 class Core:
     """The scheduler, the time of the event that is being handled, and the commands that it has caused."""
 
-    def __init__(self, scheduler: Scheduler, call_size: Callable[[int], int]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        call_size: Callable[[int], int],
+        check_files: Callable[[JobEntry], str] = lambda job: "",
+    ) -> None:
         self.scheduler = scheduler
         self.jobs = scheduler.run_state.jobs
         self.call_size = call_size  # The bytes of a job's pickled call and inputs.
+        self.check_files = check_files  # Says what is wrong with the files that a job was to leave.
         self.now = 0.0  # For the journal.
         self.steady = 0.0  # For deadlines: this clock is never set.
         self.wake_at = inf

@@ -106,9 +106,9 @@ class LifeCycle:
         for move in scheduler.mover.involving(node):
             if (run := self.runs.get(move.transfers[0].grant.id)) and run.detour:
                 run.detour.abort(why)
-        grant = scheduler.node_down(self.core.now, node, lost.reason, lost.for_good)
-        if grant and grant.id in self.runs:
-            self.runs[grant.id].stop(why)
+        for grant in scheduler.node_down(self.core.now, node, lost.reason, lost.for_good):
+            if grant.id in self.runs:
+                self.runs[grant.id].stop(why)
         for crew in [crew for crew in self.crews.all.values() if node in crew.present]:
             self.crews.give_up(crew, node)
 

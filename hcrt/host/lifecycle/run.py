@@ -22,7 +22,7 @@ from hcrt.host.lifecycle.core import (
 from hcrt.host.lifecycle.crews import Crew, Crews
 from hcrt.host.lifecycle.phases import PHASES, SLOWEST_RATE, Phase
 from hcrt.host.lifecycle.stragglers import REVIEW_DELAY, Stragglers
-from hcrt.schedule.records import Command, Function, Noted
+from hcrt.schedule.records import Call, Command, Function, Noted
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
@@ -282,14 +282,23 @@ class Run:
             return
         ended = first.ended if len(ranks) == 1 else max(outcome.ended for outcome, _ in ranks.values())
         core.scheduler.began(first.began, self.grant.id, job)
-        if isinstance(core.jobs[job].task, Function):
+        task = core.jobs[job].task
+        if fault := core.check_files(core.jobs[job]):
+            core.scheduler.finished(ended, self.grant.id, job, "failed", fault)
+        elif isinstance(task, Function):
             if value:
                 core.commands.append(StoreResult(job, value))
             result = msgspec.json.decode(first.summary)
             core.scheduler.finished(ended, self.grant.id, job, "done", "", 0, result, bool(value))
         else:
-            core.commands.append(KeepResult(job, [ranks[rank][1] for rank in range(len(ranks))]))
-            core.scheduler.finished(ended, self.grant.id, job, "done", "", 0)
+            values = [ranks[rank][1] for rank in range(len(ranks))]
+            core.commands.append(KeepResult(job, values))
+            result, pickled = None, False
+            if isinstance(task, Call) and task.kept:
+                result, exact = msgspec.json.decode(first.summary)
+                if pickled := not exact or any(other != value for other in values):
+                    core.commands += [StoreResult(job, each, rank) for rank, each in enumerate(values)]
+            core.scheduler.finished(ended, self.grant.id, job, "done", "", 0, result, pickled)
 
     def _close_job(self) -> None:
         if self.detour:
@@ -378,8 +387,12 @@ class Run:
             if core.jobs[job].state == "failed":
                 core.commands.append(KeepResult(job, [error]))
         elif self._is_command and not self.crew.terminated:
-            core.commands.append(KeepResult(self._batch[0], []))
-            core.scheduler.finished(core.now, grant.id, self._batch[0], "done", "", 0)
+            job = self._batch[0]
+            fault = core.check_files(core.jobs[job])
+            core.commands.append(KeepResult(job, []))
+            core.scheduler.finished(
+                core.now, grant.id, job, "failed" if fault else "done", fault, None if fault else 0
+            )
         elif self.job and self.job.note.startswith(NO_CHECKPOINT):
             step = self.job.checkpoint
             lost = _STARTS_OVER if step is None else f"goes back to step {step}: "

@@ -63,7 +63,8 @@ def test_a_sweep_from_start_to_export_in_a_very_long_directory(shell):
 
     assert "Nothing is left" in shell.hcrt("run", "jobs.toml", "-n", "4", "--dir", directory).stdout
     shell.write("jobs.toml", SWEEP.replace("10", "11"))
-    assert "other jobs" in shell.hcrt("run", "jobs.toml", "-n", "4", "--dir", directory, code=2).stderr
+    assert "Resuming" in shell.hcrt("run", "jobs.toml", "-n", "4", "--dir", directory).stdout
+    assert results(directory)["total-4"] == {"sum": 44}
 
 
 def test_under_mpirun(shell):

@@ -64,11 +64,8 @@ def test_the_example_becomes_records(read, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-def test_the_digest_follows_the_jobs_and_not_the_spelling(read):
-    first = read(EXAMPLE)
-    first.stage(NOW)
-    assert read("\ufeff# A remark\r\n" + EXAMPLE.replace("\n", "\r\n")).digest == first.digest
-    assert read(EXAMPLE.replace("1024", "1025")).digest != first.digest
+def stage(job_file):
+    job_file.stage(job_file.jobs, NOW)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +251,7 @@ def test_staging_copies_inputs_and_fills_templates(read, tmp_path):
     (tmp_path / "heat.py").chmod(0o750)
     (tmp_path / "data/deep").mkdir(parents=True)
     (tmp_path / "data/deep/grid").write_text("grid")
-    read(EXAMPLE.replace('["heat.py"]', '["heat.py", "data/"]')).stage(NOW)
+    stage(read(EXAMPLE.replace('["heat.py"]', '["heat.py", "data/"]')))
     case = tmp_path / "runs/0.1-4"
     assert (case / "heat.in").read_bytes() == b"alpha = 0.1 \xb5m\r\n{other} ${alpha} {0.1}\r\n"
     assert (case / "data/deep/grid").read_text() == "grid"
@@ -265,16 +262,32 @@ def test_a_new_run_replaces_old_copies_without_following_links(read, tmp_path):
     (tmp_path / "precious").write_text("precious")
     (tmp_path / "runs/0.1-2").mkdir(parents=True)
     (tmp_path / "runs/0.1-2/heat.in").symlink_to(tmp_path / "precious")
-    read(EXAMPLE).stage(NOW)
+    stage(read(EXAMPLE))
     assert (tmp_path / "runs/0.1-2/heat.in").read_bytes().startswith(b"alpha = 0.1")
     assert (tmp_path / "precious").read_text() == "precious"
 
 
 def test_refreshing_spares_changed_files_and_other_jobs(read, tmp_path):
-    read(EXAMPLE).stage(NOW)
+    stage(read(EXAMPLE))
     (tmp_path / "runs/0.1-2/heat.in").write_text("restart from step 9")
     (tmp_path / "heat.py").write_text("mended")
-    read(EXAMPLE).refresh(NOW, {2})
+    job_file = read(EXAMPLE)
+    job_file.stage(job_file.jobs[1:2], NOW, again=True)
     assert (tmp_path / "runs/0.1-2/heat.in").read_text() == "restart from step 9"
     assert (tmp_path / "runs/0.1-2/heat.py").read_text() == "mended"
     assert (tmp_path / "runs/0.1-4/heat.py").read_text() == ""
+
+
+def test_a_header_matches_in_any_letter_case_unless_that_is_ambiguous(read, tmp_path):
+    text = '[[job]]\nsweep = "cases.csv"\ncommand = "echo {case} {n}"\ncwd = "{CASE}"\ntemplates = "t"'
+    (tmp_path / "t").write_text("{case} {N} {n}")
+    stage(job_file := read(text, "Case,N\na,1\n"))
+    assert job_file.jobs[0].task.argv == ("echo", "a", "1")
+    assert (tmp_path / "a/t").read_text() == "a 1 {n}"
+    with pytest.raises(Refused, match=r'\{case} could be the column "Case" or "CASE"'):
+        read(text, "Case,CASE,n\na,b,1\n")
+
+
+def test_two_jobs_cannot_share_a_stdout_file(read):
+    with pytest.raises(Refused, match="stdout: another job writes"):
+        read(ECHO + 'sweep = { n = [1, 2] }\nstdout = "out"')

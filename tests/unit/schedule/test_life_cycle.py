@@ -80,7 +80,7 @@ def test_losing_a_node_spends_no_retry_but_cannot_go_on_for_ever():
     job = bench.start()
     for loss in range(4):
         grant = bench.grants[job]
-        assert bench.core.node_down(0.0, grant.nodes[0], "it died") is grant
+        assert bench.core.node_down(0.0, grant.nodes[0], "it died") == [grant]
         bench.core.release(0.0, grant.id)
         assert bench.plan() == [job] * (loss < 3)
     assert bench.state(job) == "failed"
@@ -91,7 +91,7 @@ def test_a_job_that_no_longer_fits_fails():
     bench = Bench()
     running = bench.start(8)
     queued, dependent = bench.submit(8), bench.submit(after=((2, 2),))
-    bench.core.release(0.0, bench.core.node_down(0.0, 5, "it died").id)
+    bench.core.release(0.0, bench.core.node_down(0.0, 5, "it died")[0].id)
     assert [bench.state(job) for job in (running, queued, dependent)] == ["failed", "failed", "skipped"]
     assert "the cube has 7 left" in bench.reason(queued)
     with pytest.raises(Refused, match="7 left"):

@@ -106,7 +106,7 @@ class Storm:
             case 6:
                 self.core.drain(now, node)
             case 7:
-                if grant := self.core.node_down(now, node, "storm", self.draws.random() < 0.3):
+                for grant in self.core.node_down(now, node, "storm", self.draws.random() < 0.3):
                     self.release(grant)
             case 8:
                 self.core.pinned(job)

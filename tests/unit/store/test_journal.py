@@ -126,7 +126,7 @@ def test_a_dead_run_shows_nothing_as_running(rundir):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"event":"begun","format":2}\n{"torn', "format 2.*upgrade hcrt"),
+        (b'{"event":"begun","format":3}\n{"torn', "format 3.*upgrade hcrt"),
         (b"", "not a journal"),
         (b"\xff\xfe\n", "not a journal"),
         (b'{"event":"created","time":1,"format":1}\n\0\0\0\n', "line 2 is damaged"),
