@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from hcrt.store.logs import Line, parse
+from hcrt.store.logs import NEW_ATTEMPT, Line, parse
 
 _CHUNK = 1 << 16
 _RECENT = 1000  # How many lines back an error message is looked for.
-_NEW_ATTEMPT = b"0h queued again"
 # A reason begins with the rank that failed, or after a time limit names those that had not returned.
 _BLAME = re.compile(r"(?:rank|it reached .* returned, and ranks?) (\d+)\b")
 # A crashed Python ends its stack with frames of hcrt's own, and MPI's word of an abort repeats the reason.
@@ -40,12 +39,12 @@ def last_output(log: Path, reason: str, count: int) -> list[Line]:
 
 def _backwards(data: mmap.mmap, ranks: bytes) -> Iterator[Line]:
     """Yield the last attempt's lines from the ranks that match a pattern, the newest first."""
-    wanted = re.compile(rb"^(?:%b|%b[a-zA-Z] ).*\n" % (_NEW_ATTEMPT, ranks), re.MULTILINE)
+    wanted = re.compile(rb"^(?:%b|%b[a-zA-Z] ).*\n" % (NEW_ATTEMPT, ranks), re.MULTILINE)
     end = len(data)
     while end:
         start = data.rfind(b"\n", 0, max(end - _CHUNK, 0)) + 1
         for text in reversed(wanted.findall(data, start, end)):
-            if text.startswith(_NEW_ATTEMPT):
+            if text.startswith(NEW_ATTEMPT):
                 return
             yield from (line for line in parse(text) if line.text.strip() and not _NOISE.match(line.text))
         end = start

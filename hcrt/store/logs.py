@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 
 Stream = Literal["o", "e", "h"]
 
+NEW_ATTEMPT = b"0h queued again"  # How the remark between two attempts begins.
+
 _STREAMS: dict[bytes, Stream] = {b"o": "o", b"e": "e", b"h": "h"}
 _LINE = re.compile(rb"^(-?\d+)([oehOEH]) (.*\n)", re.MULTILINE)
 
@@ -38,13 +40,15 @@ def parse(data: bytes) -> Iterator[Line]:
 
 
 def last_printed(log: Path) -> bytes:
-    """Return the last line of rank 0's stdout that is not blank, however much came after it."""
+    """Return the last line of rank 0's stdout in the last attempt, however much came after it."""
     if not log.exists() or not log.stat().st_size:
         return b""
     with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         text, end = b"", data.rfind(b"\n") + 1
         while end and b"\n" not in text.rstrip():
             start = data.rfind(b"\n", 0, end - 1) + 1
+            if data[start : start + len(NEW_ATTEMPT)] == NEW_ATTEMPT:
+                break
             if data[start : start + 3] in (b"0o ", b"0O "):
                 text = next(parse(data[start:end])).text + text
             end = start

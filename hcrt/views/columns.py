@@ -10,7 +10,7 @@ import msgspec
 
 from hcrt.schedule.state import JobEntry
 from hcrt.views.history import History
-from hcrt.views.words import page_text, subcubes
+from hcrt.views.words import page_text
 
 Cell = str | float | None
 Kind = Literal["job", "parameter", "result", "measure", "detail"]
@@ -30,6 +30,7 @@ class Column(msgspec.Struct):
 def columns(history: History, printed: Mapping[int, str]) -> list[Column]:
     """Return the columns from left to right. `printed` has the last line of each command that is done."""
     jobs = list(history.run_state.jobs.values())
+    places = {stint.job: history.places[stint.place].name for stint in history.stints}
     parameters = _spread("parameter", [job.parameters or {} for job in jobs])
     results = _spread("result", [_result(job, printed.get(job.id, "")) for job in jobs])
     results = sorted(results, key=lambda column: -len(column.cells))[:_MOST_RESULTS]
@@ -45,7 +46,7 @@ def columns(history: History, printed: Mapping[int, str]) -> list[Column]:
         Column("Wait", "measure", [_rounded(history.first_waits.get(job.id)) for job in jobs], "seconds"),
         Column("Start", "detail", [history.starts.get(job.id) for job in jobs], "seconds"),
         Column("Ranks", "detail", [job.options.ranks for job in jobs]),
-        Column("Subcube", "detail", [subcubes(job) if job.nodes else None for job in jobs]),
+        Column("Subcube", "detail", [places[job.id] if job.nodes else None for job in jobs]),
         Column("Attempts", "detail", [job.attempts for job in jobs]),
         Column("Reason", "detail", [page_text(history.reason(job)) for job in jobs]),
         *results[len(shared) :],

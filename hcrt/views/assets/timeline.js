@@ -143,9 +143,11 @@ const drawTimeline = (() => {
   function drawMarks() {
     const colours = { launch: colour("quiet"), move: colour("move"), fault: colour("failed"), node: colour("failed"), requeue: colour("requeued") };
     pen.strokeStyle = colours.fault;
+    const drawn = new Set();  // Thousands of jobs may be queued again at one moment.
     for (const { time, kind, rows } of marks) {
-      if (time < from || time > to) continue;
-      const at = x(time);
+      const at = x(time), key = `${kind} ${Math.round(at)} ${rows}`;
+      if (time < from || time > to || drawn.has(key)) continue;
+      drawn.add(key);
       pen.fillStyle = colours[kind];
       pen.fill(new Path2D(`M${at},${TOP - 2} l-4,-8 h8 z`));
       if (kind === "launch" && time > 0 && time < run.duration) pen.fillRect(at, TOP, 1, bottom - TOP);

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hcrt.store.excerpt import last_output
-from hcrt.store.logs import frame
+from hcrt.store.logs import frame, last_printed
 
 FLOOD = frame(0, "e", b"all is well\n" * 20_000) + frame(12, "o", b"here too\n" * 20_000)
 
@@ -42,6 +42,11 @@ def test_an_earlier_attempt_explains_nothing(last):
     log = frame(1, "e", b"old\n") + frame(0, "h", b"queued again: rank 1 failed\n")
     assert last(log) == []
     assert last(log + frame(1, "e", b"new\n")) == ["new"]
+
+
+def test_what_an_earlier_attempt_printed_is_no_result(tmp_path):
+    (tmp_path / "log").write_bytes(frame(0, "o", b"42\n") + frame(0, "h", b"queued again: it has changed\n"))
+    assert last_printed(tmp_path / "log") == b""
 
 
 def test_a_buffer_that_is_flushed_at_the_exit_does_not_hide_the_error(last):
