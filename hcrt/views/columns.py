@@ -10,7 +10,7 @@ import msgspec
 
 from hcrt.schedule.state import JobEntry
 from hcrt.views.history import History
-from hcrt.views.words import page_text
+from hcrt.views.words import REMOVED, page_text
 
 Cell = str | float | None
 Kind = Literal["job", "parameter", "result", "measure", "detail"]
@@ -39,7 +39,7 @@ def columns(history: History, printed: Mapping[int, str]) -> list[Column]:
     return [
         Column("Job", "job", [job.id for job in jobs]),
         Column("Name", "job", [page_text(job.name) for job in jobs]),
-        Column("State", "job", [job.state for job in jobs]),
+        Column("State", "job", [REMOVED if job.removed else job.state for job in jobs]),
         *parameters,
         *shared,
         Column("Elapsed", "measure", [_rounded(history.elapsed(job)) for job in jobs], "seconds"),

@@ -4,7 +4,7 @@ Times are on the run's own clock, which goes only while a launch is up. So a run
 has no night in the middle, and the night counts neither as waiting nor as idle nodes.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -34,7 +34,7 @@ _DIED = "the launch died"
 
 
 class Place(Struct):
-    """Some nodes. A node's row is its position in its launch, so launches of different sizes line up."""
+    """The nodes that a job held. A node's row is its position in its launch, so all launches line up."""
 
     name: str
     rows: list[tuple[int, int]]  # Runs of consecutive rows: the first, and how many.
@@ -49,6 +49,7 @@ class Stint(Struct, array_like=True, gc=False):
     end: float = 0.0
     outcome: str = "running"  # Or a job's end state, "moved" or "requeued".
     reason: str = ""
+    borrowed: bool = False  # The job is a child that runs on nodes of a parent.
 
 
 class LaunchSpan(Struct):
@@ -87,6 +88,7 @@ class History:
         self.first_waits: dict[int, float] = {}
         self.starts: dict[int, float] = {}  # By job, when its latest attempt began.
         self._requeues: dict[int, str] = {}  # By job, why it was last queued again.
+        self.overlaps: list[tuple[float, float]] = []  # Likewise, for each node that a second job shared.
         self.outages: list[Outage] = []
         self.marks: list[Mark] = []
         self.traffic: Counter[tuple[int, int]] = Counter()  # Bytes both ways, by the rows of a link's ends.
@@ -97,6 +99,9 @@ class History:
         self._place_ids: dict[tuple[int, ...], int] = {}
         self._staying: dict[int, Stint] = {}
         self._queued: dict[int, float] = {}
+        self._arrivals: defaultdict[int, list[float]] = defaultdict(
+            list
+        )  # By row, of the jobs that are on it.
         self._out: dict[int, Outage] = {}
         for record in records:
             self._take(record)
@@ -220,13 +225,22 @@ class History:
             self._place_ids[nodes] = len(self.places)
             rows = _runs(sorted(self._rows[node] for node in nodes))
             self.places.append(Place(self.run_state.network.describe(nodes), rows))
-        self._staying[job] = Stint(job, self._place_ids[nodes], at)
-        self.stints.append(self._staying[job])
+        stint = self._staying[job] = Stint(job, self._place_ids[nodes], at)
+        self.stints.append(stint)
+        for node in nodes:
+            arrivals = self._arrivals[self._rows[node]]
+            stint.borrowed |= bool(arrivals and self.run_state.jobs[job].parent)
+            arrivals.append(at)
 
     def _depart(self, job: int, at: float, outcome: str, reason: str = "") -> None:
         if stint := self._staying.pop(job, None):
             stint.end, stint.outcome = max(at, stint.start), outcome
             stint.reason = page_text(headline(reason)) if reason else ""
+            for first, count in self.places[stint.place].rows:
+                for row in range(first, first + count):
+                    since = self._arrivals[row].pop()
+                    if self._arrivals[row] and at > since:
+                        self.overlaps.append((since, at))
 
     def _change_node(self, row: int, state: str, at: float) -> None:
         if outage := self._out.pop(row, None):

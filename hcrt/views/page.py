@@ -4,7 +4,6 @@ Users' text reaches the page only inside that JSON, and the scripts set it only 
 the page's security policy lets no other script run and nothing be fetched.
 """
 
-import os
 import shlex
 import time
 from base64 import b64encode
@@ -21,7 +20,7 @@ from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.columns import columns
 from hcrt.views.history import History
-from hcrt.views.words import FAILED_STATES, STATES, last_words, page_text, printable, printed
+from hcrt.views.words import FAILED_STATES, REMOVED, STATES, last_words, page_text, printable, printed
 
 _SCRIPTS = ("common.js", "columns.js", "details.js", "timeline.js", "summary.js", "plot.js", "table.js")
 _LAST_LINES = 12
@@ -45,9 +44,9 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
     history = History(JournalReader(rundir).read(), time.time() if live else None)
     run_state, network = history.run_state, history.network
     launch, counts = run_state.launch, run_state.counts
+    counts[REMOVED] = run_state.removed
     jobs = list(run_state.jobs.values())
-    logs = set(os.listdir(folder)) if (folder := rundir.log(0).parent).exists() else set()
-    with_logs = [job for job in jobs if f"{job.id}.log" in logs]
+    with_logs = [job for job in jobs if job.attempts and rundir.log(job.id).exists()]
     last_lines = {job.id: printed(rundir, job) for job in with_logs if job.state == "done"}
     output = _output(rundir, with_logs)
     return {
@@ -61,7 +60,7 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
             "settings": printable(f"{launch.topology}, allocator {launch.allocator}, queue {launch.queue}"),
         },
         "launches": history.launches,
-        "counts": {state: counts[state] for state in STATES if counts[state]},
+        "counts": {state: counts[state] for state in (*STATES, REMOVED) if counts[state]},
         "duration": history.now,
         "capacity": history.capacity,
         "nodes": [network.name(node) for node in network.nodes] if network else [],
@@ -75,6 +74,7 @@ def describe(rundir: RunDirectory) -> dict[str, Any]:
         "omitted": [job.id for job in with_logs if job.id not in output],
         "places": history.places,
         "stints": history.stints,
+        "overlaps": history.overlaps,
         "waits": history.waits,
         "outages": history.outages,
         "marks": [(mark.time, mark.kind, printable(mark.text), mark.rows) for mark in history.marks],

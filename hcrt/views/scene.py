@@ -1,4 +1,4 @@
-"""What the live view knows of a run: its state, and the little that it has to remember besides."""
+"""What the live view knows of a run: its state, its recent events, and each running job's letter."""
 
 import heapq
 import time
@@ -56,19 +56,19 @@ class Scene:
             self.targets = {
                 job: to for job, to in self.targets.items() if run_state.jobs[job].state == "moving"
             }
-            self._deal_letters()
+            self._assign_letters()
             vars(self).pop("queue", None)
 
     @cached_property
     def queue(self) -> list[tuple[JobEntry, str]]:
-        """The next jobs and why they wait. Each reason comes once first, so that a crowd hides no other."""
+        """The next jobs and why they wait. One job for each reason comes first, so that all reasons show."""
         waiting = (job for job in self.run_state.jobs.values() if job.state == "queued")
         jobs = heapq.nsmallest(_QUEUE_DEPTH, waiting, lambda job: -job.options.priority)
         reasons = [(job, self.run_state.reason(job)) for job in jobs]
         firsts = {reason: job for job, reason in reversed(reasons)}
         return sorted(reasons, key=lambda pair: firsts[pair[1]] is not pair[0])
 
-    def _deal_letters(self) -> None:
+    def _assign_letters(self) -> None:
         running = self.run_state.running
         for gone in [job for job in self.letters if job not in running]:
             self._spare.append(self.letters.pop(gone))

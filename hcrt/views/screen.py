@@ -53,7 +53,7 @@ def frame(
 
 def _heading(scene: Scene, title: str) -> list[Text]:
     run_state = scene.run_state
-    total = len(run_state.jobs)
+    total = len(run_state.jobs) - run_state.removed
     jobs = Text.assemble(
         (f"{total - run_state.unfinished:,}/{total:,} ended", "bold"), f"  {tally(run_state.counts)}"
     )
@@ -83,7 +83,7 @@ def _job_look(scene: Scene, job: JobEntry) -> Look:
 
 
 def _looks(scene: Scene) -> dict[int, Look]:
-    """The nodes that are not simply free. Of two things to say of one, the later here wins."""
+    """Return how to draw each node that is not simply free. Later assignments take precedence."""
     run_state = scene.run_state
     looks = dict.fromkeys(chain(*run_state.faults), _CUT)
     looks |= {node: _OUT[state] for node, state in run_state.node_states.items() if state != "up"}
@@ -106,7 +106,9 @@ def _lists(scene: Scene, width: int, room: int) -> list[Text]:
     wanted = [len(running), queued, len(scene.events)]
     shares = _share(room - titled, wanted, (3, 2, 1))
     spare = max(room - titled - sum(shares), 0)
-    ended = [job for job in dict.fromkeys(reversed(scene.ended)) if job.ended is not None][:spare]
+    ended = [
+        job for job in dict.fromkeys(reversed(scene.ended)) if job.ended is not None and not job.removed
+    ][:spare]
     rows = [(job, job.note) for job in running[: shares[0]]] + scene.queue[: shares[1]]
     rows += [(job, job.note) for job in ended]
     events = list(scene.events)[len(scene.events) - shares[2] :]
@@ -122,7 +124,7 @@ def _lists(scene: Scene, width: int, room: int) -> list[Text]:
 
 
 def _share(room: int, wanted: list[int], weights: tuple[int, ...]) -> list[int]:
-    """Deal lines out to lists by their weights. Each gets its first before any gets a second."""
+    """Divide the lines among lists by their weights. Each list gets one before any gets a second."""
     shares = [0] * len(wanted)
     for _ in range(min(room, sum(wanted))):
         short = (at for at, share in enumerate(shares) if share < wanted[at])

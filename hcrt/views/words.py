@@ -27,6 +27,7 @@ from hcrt.store.rundir import RunDirectory
 END_STATES: tuple[str, ...] = get_args(EndState)
 FAILED_STATES = ("failed", "timeout")
 STATES = ("running", "moving", "queued", *END_STATES)
+REMOVED = "removed"  # The report's state for a job that has left the job file, however it ended.
 REOPENED = "by hcrt resume --failed"  # The journal gives no reason for that.
 
 # Control codes, line separators, the marks that reorder text, and bytes that were not UTF-8.

@@ -14,9 +14,9 @@ const jobs = (() => {
   }));
 })();
 for (const place of run.places) place.size = sum(place.rows, ([, count]) => count);
-const stints = run.stints.map(([id, placeId, start, end, outcome, reason]) => {
+const stints = run.stints.map(([id, placeId, start, end, outcome, reason, borrowed]) => {
   const job = jobs[id - 1], place = run.places[placeId];  // Ids count up from 1 without gaps.
-  const stint = { job, place, start, end, outcome, reason, before: job.stints.at(-1) };
+  const stint = { job, place, start, end, outcome, reason, borrowed, before: job.stints.at(-1) };
   job.stints.push(stint);
   return stint;
 });

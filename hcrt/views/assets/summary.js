@@ -23,7 +23,7 @@
 
   const waited = jobs.filter((job) => job.wait !== null), isWaiting = (job) => job.state === "queued" && !job.stints.length;
   const waiting = waited.filter(isWaiting).length, atLeast = (open, text) => (open ? `≥\u00a0${text}` : text);
-  const busy = sum(stints, (stint) => (stint.end - stint.start) * stint.place.size);
+  const busy = sum(stints, (stint) => (stint.end - stint.start) * stint.place.size) - sum(run.overlaps, ([start, end]) => end - start);
   const down = new Set(run.outages.filter((outage) => outage.state === "down").map((outage) => outage.row)).size;
   const faulty = run.links.filter(([, , , failed]) => failed).length;
   const rate = run.duration && !unknown && stints.filter((stint) => stint.outcome === "done").length / run.duration;

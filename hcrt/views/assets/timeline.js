@@ -15,8 +15,8 @@ const drawTimeline = (() => {
   const powers = [...new Set(run.places.map((place) => Math.ceil(Math.log2(place.size))))].sort((a, b) => a - b);
   const shade = (size) => Math.floor(powers.indexOf(Math.ceil(Math.log2(size))) * Math.min(6 / powers.length, 1));
   for (const place of run.places) place.colour = `size${shade(place.size)}`;
-  for (const stint of stints) stint.colour = OUTCOME_COLOURS[stint.outcome] ?? stint.place.colour;
-  const layers = new Map(["size0", "size1", "size2", "size3", "size4", "size5", "requeued", "timeout", "failed"].map(
+  for (const stint of stints) stint.colour = OUTCOME_COLOURS[stint.outcome] ?? (stint.borrowed ? "borrowed" : stint.place.colour);
+  const layers = new Map(["size0", "size1", "size2", "size3", "size4", "size5", "requeued", "borrowed", "timeout", "failed"].map(
     (name) => [name, stints.filter((stint) => stint.colour === name)]));
 
   let [from, to] = WHOLE, width = 1, pen, picture, dragged = null;
@@ -40,7 +40,10 @@ const drawTimeline = (() => {
     drawMoves();
     drawMarks();
     pen.restore();
-    const busy = averages((add) => stints.forEach((stint) => add(stint.start, stint.end, stint.place.size)));
+    const busy = averages((add) => {
+      stints.forEach((stint) => add(stint.start, stint.end, stint.place.size));
+      run.overlaps.forEach(([start, end]) => add(start, end, -1));
+    });
     const queued = averages((add) => run.waits.forEach(([start, end]) => add(start, end, 1)));
     drawStrip(bottom + GAP, "Busy nodes", busy, rows, "accent");
     drawStrip(bottom + STRIP + 2 * GAP, "Queued jobs", queued, Math.ceil(Math.max(...queued, 1) - 1e-6), "requeued");
@@ -93,7 +96,7 @@ const drawTimeline = (() => {
     pen.fillStyle = "#10161f";
     for (const stint of stints) {
       const start = Math.max(x(stint.start), left) + 4, room = Math.min(x(stint.end), left + width) - start - 3;
-      if (room < 28 || !stint.job.matches) continue;
+      if (room < 28 || !stint.job.matches || stint.borrowed) continue;
       let text = stint.job.name.slice(-room / 2);  // The cases of a sweep differ at the end.
       while (pen.measureText(text).width > room) text = `…${text.slice(2)}`;
       for (const [first, count] of stint.place.rows) {
@@ -189,7 +192,7 @@ const drawTimeline = (() => {
     const distance = (stint) => Math.max(stint.start - time, time - stint.end, 0);
     const near = stints.filter((stint) => distance(stint) <= (2 * (to - from)) / width
       && stint.place.rows.some(([first, count]) => row >= first && row < first + count));
-    return offsetX < left ? undefined : near.sort((a, b) => distance(a) - distance(b))[0];
+    return offsetX < left ? undefined : near.sort((a, b) => distance(a) - distance(b) || b.start - a.start)[0];
   }
 
   function tipAt(event) {
@@ -242,7 +245,7 @@ const drawTimeline = (() => {
     const sizes = run.places.filter((place) => place.colour === name).map((place) => place.size).sort((a, b) => a - b);
     const [least, most] = [sizes[0], sizes.at(-1)];
     if (sizes.length) addToLegend("■", name, (least < most ? `${least}–` : "") + counted(most, "node"));
-    else if (layer.length) addToLegend("■", name, { requeued: "requeued or cancelled", timeout: "timed out" }[name] ?? name);
+    else if (layer.length) addToLegend("■", name, { requeued: "requeued or cancelled", timeout: "timed out", borrowed: "on its parent's nodes" }[name] ?? name);
   }
   if (run.launches.some((launch) => launch.nodes < rows)) addToLegend("□", "quiet", "not in this launch");
   if (landings.length) addToLegend("↓", "move", "migration");

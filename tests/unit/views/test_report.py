@@ -18,6 +18,7 @@ from hcrt.schedule.records import (
     Ended,
     Moving,
     Options,
+    Removed,
     Requeued,
     Started,
     Stopped,
@@ -259,6 +260,26 @@ def test_a_job_that_failed_is_never_the_best(visit, tmp_path):
     page = visit(rundir)
     assert page.locator("#extremes > div").first.inner_text().splitlines()[:2] == ["Lowest loss", "1"]
     assert "loss=0" in page.inner_text("#failures")
+
+
+def test_a_case_that_was_removed_or_changed_is_no_longer_the_best(visit, tmp_path):
+    rundir = study(tmp_path, [({"n": n}, {"loss": n}) for n in range(4)])
+    with closing(Journal(rundir)) as journal:
+        journal.append([Removed(T + 9999, 1), Requeued(T + 9999, 2, "rod.in changed", "changed")])
+    page = visit(rundir)
+    assert page.locator("#extremes > div").first.inner_text().splitlines()[:2] == ["Lowest loss", "2"]
+    assert column(page, "State") == ["removed", "queued", "done", "done"]
+    assert column(page, "Reason")[1].startswith("rod.in changed")
+    assert "1 queued, 2 done, 1 removed" in page.inner_text("#figures")
+    assert figures(page)["Duration"] == "5 s"
+
+
+def test_a_node_that_a_child_shares_with_its_parent_is_busy_once(visit, tmp_path):
+    child = [replace(submitted(3, "child"), parent=1), Started(T + 2, 3, (0,))]
+    ends = [Ended(T + 4, 1, "done"), Ended(T + 6, 3, "done"), Stopped(T + 10, "")]
+    page = visit(RunDirectory.create(tmp_path, [*BUSY, *child, *ends]))
+    assert figures(page)["Utilisation"] == "50.0%"  # (6 + 4) / (2 * 10)
+    assert colour(page, 0.1, 0) == colour(page, 0.3, 1) != colour(page, 0.3, 0)
 
 
 def test_parameters_and_results_stay_text(visit, tmp_path):
