@@ -2,7 +2,7 @@
 
 The logs are those of the Parallel Workloads Archive (Dror Feitelson): NASA-iPSC-1993-3.1-cln, provided by
 Bill Nitzberg, and KTH-SP2-1996, provided by Lars Malinowsky. Every job is submitted at once, on 128 nodes.
-Times are processor time.
+Unless a row says otherwise they are one machine, and no job uses `iterate`. Times are processor time.
 """
 
 import random
@@ -12,8 +12,10 @@ import time
 from collections import deque
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hcrt.schedule.checks import QUEUES
-from hcrt.schedule.planner import full_compaction, least_movement
+from hcrt.schedule.planner import full_compaction
 from hcrt.schedule.records import Call, Command, Launched, Options, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.simulator import Scenario, simulate
@@ -21,33 +23,36 @@ from hcrt.schedule.state import RunState
 from hcrt.store.trace import read_trace
 from hcrt.topology.network import parse_network
 
-# Allocator, movable share, and whether room is made by full compaction. Flat comes first: it is the bound.
-CASES = [
-    ("flat", 0, False),
-    ("buddy", 0, False),
-    ("gray", 0, False),
-    ("gray", 1, False),
-    ("complete", 0, False),
-    *(("auto", share, False) for share in (0, 0.25, 0.5, 0.75, 1)),
-    ("auto", 1, True),
-]
+CASES = {  # Flat comes first: it is the bound.
+    "flat": Scenario("flat"),
+    "buddy, no moves": Scenario("buddy", moves=False),
+    "gray, no moves": Scenario("gray", moves=False),
+    "gray": Scenario("gray"),
+    "auto, no moves": Scenario(moves=False),
+    "auto": Scenario(),
+    "auto, compacting": Scenario(planner=full_compaction),
+    "auto, 4 machines": Scenario(machine_size=32),
+    "auto, 4 machines, all iterate": Scenario(machine_size=32, movable=1),
+}
+WHOLE_SHARE = 0.99  # The target for "auto".
 
 
 def replay(path):
     log, network = read_trace(path).jobs, parse_network("hypercube", 128)
     for queue in QUEUES:
-        print(f"\n{path.name}, {queue}, 1 s a move")
-        print("allocator          movable  utilisation  of flat  whole share  modules moved  seconds")
+        print(f"\n{path.name}, {queue}")
+        print(f"{'':30}  utilisation  of flat  whole share  modules moved  seconds")
         bound = None
-        for allocator, share, compacts in CASES:
-            planner = full_compaction if compacts else least_movement
+        for label, scenario in CASES.items():
             started = time.process_time()
-            outcome = simulate(log, network, Scenario(allocator, queue, share, 0, 1.0, planner))
+            outcome = simulate(log, network, replace(scenario, queue=queue, arrival_scale=0))
             bound = bound or outcome.utilisation
+            verdict = f"  {'meets' if outcome.whole_share >= WHOLE_SHARE else 'MISSES'} {WHOLE_SHARE}"
             print(
-                f"{allocator + ', compacting' * compacts:19}{share:7.2f}{outcome.utilisation:13.3f}"
-                f"{outcome.utilisation / bound:9.1%}{outcome.whole_share:13.3f}{outcome.modules_moved:15,}"
-                f"{time.process_time() - started:9.1f}",
+                f"{label:30}{outcome.utilisation:13.3f}{outcome.utilisation / bound:9.1%}"
+                f"{outcome.whole_share:13.4f}{outcome.modules_moved:15,}{time.process_time() - started:9.1f}"
+                + verdict
+                * (label == "auto"),
                 flush=True,
             )
 

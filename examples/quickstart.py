@@ -19,17 +19,14 @@ def total(x):
 
 
 def estimate_pi(stop):
-    """Throw darts until the file `stop` appears. Looping with `iterate` is what makes a job movable."""
+    """Throw darts until the file `stop` appears. This is plain MPI, and knows nothing of hcrt."""
     from mpi4py import MPI
 
-    comm = MPI.COMM_WORLD
-
-    def step(state, i):
-        hits = np.count_nonzero(np.hypot(*np.random.random((2, DARTS))) < 1)
+    comm, hits, darts = MPI.COMM_WORLD, 0, 0
+    while not (darts and comm.bcast(stop.exists())):
+        hits += comm.allreduce(np.count_nonzero(np.hypot(*np.random.random((2, DARTS))) < 1))
+        darts += comm.size * DARTS
         time.sleep(0.01)  # Leaves the cores of a small machine to the other jobs.
-        return state[0] + comm.allreduce(hits), state[1] + comm.size * DARTS, comm.bcast(stop.exists())
-
-    hits, darts, _ = hcrt.iterate(step, lambda: (0, 0, False), until=lambda state: state[2])
     return 4 * hits / darts
 
 
@@ -77,4 +74,4 @@ with hcrt.Cube(size=8) as cube, tempfile.TemporaryDirectory() as folder:
 
     estimates = [job.result() for job in long_jobs]
     assert all(abs(estimate - math.pi) < 0.05 for estimate in estimates)
-    print("5. No work was lost: pi is about", ", ".join(f"{estimate:.3f}" for estimate in estimates))
+    print("5. It ran on as it moved: pi is about", ", ".join(f"{estimate:.3f}" for estimate in estimates))

@@ -26,10 +26,10 @@ from hcrt.ranks.meeting import Meeting, Seat
 from hcrt.store.rundir import RunDirectory
 from hcrt.topology.network import parse_network
 from hcrt.wire import descendants, inheritance, system
-from hcrt.wire.agent import HOST_LOST, READY, Fetch, Keep, Preload, RankDown, Rejoin, Signal, Verdict
+from hcrt.wire.agent import HOST_LOST, READY, Claim, Fetch, Keep, Preload, RankDown, Rejoin, Signal, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel, encode
-from hcrt.wire.control import BarrierOut, Drop, Spawn, Terminate
+from hcrt.wire.control import BarrierOut, Detach, Drop, Forget, Spawn, Terminate
 from hcrt.wire.environment import GPU_VARIABLES, own_environment, ties_to_launch, with_job_defaults
 from hcrt.wire.loop import Loop
 from hcrt.wire.mpi import mpi_library
@@ -172,7 +172,9 @@ class Agent:
         self._shares = ShareStore(self._send)
         inheritance.allow_all_descriptors()
         starter = Starter(roster, settings, self._env, self._template)
-        self._workers = Workers(loop, starter, self._template, self._nodes, self._own_children, self._send)
+        self._workers = Workers(
+            loop, starter, self._template, self._nodes, roster.cpus, self._own_children, self._send
+        )
 
     def run(self) -> str:
         """Return the last verdict on the launch, once nothing of it is left on this machine."""
@@ -234,7 +236,13 @@ class Agent:
             case Spawn():
                 self._workers.spawn(node, message)
             case Terminate():
-                self._workers.terminate(node, message.crew, message.signal)
+                self._workers.terminate(node, message)
+            case Detach():
+                self._workers.detach(node, message)
+            case Claim():
+                self._workers.claim(node, message)
+            case Forget():
+                self._workers.forget(message)
             case Signal():
                 self._workers.signal(node, message.crew, message.number)
             case BarrierOut():

@@ -14,16 +14,28 @@ import msgspec
 from hcrt.agent.world import World
 from hcrt.ranks.meeting import Meeting
 from hcrt.wire import descendants, system
-from hcrt.wire.agent import Fetch, Keep, Rejoin, Signal, Verdict
+from hcrt.wire.agent import Claim, Fetch, Keep, Rejoin, Signal, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
-from hcrt.wire.control import BarrierIn, BarrierOut, Drop, Failed, ModuleMessage, Spawn, Terminate
+from hcrt.wire.control import (
+    BarrierIn,
+    BarrierOut,
+    Detach,
+    Drop,
+    Failed,
+    Forget,
+    ModuleMessage,
+    Spawn,
+    Terminate,
+)
 from hcrt.wire.loop import Loop
 from hcrt.wire.requests import Message
 
 log = logging.getLogger(__name__)
 
-_FromRank = Verdict | Spawn | Terminate | Signal | BarrierOut | Rejoin | Keep | Fetch | Drop
+_FromRank = (
+    Verdict | Spawn | Terminate | Signal | BarrierOut | Detach | Claim | Forget | Rejoin | Keep | Fetch | Drop
+)
 # A node is down once it has been stopped for this many of the agent's own checks. So the time that a whole
 # run spends suspended does not count, and neither does a node's being short of CPU.
 _CHECK_PERIOD, _STOPPED_CHECKS = 1.0, 4

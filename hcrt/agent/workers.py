@@ -21,16 +21,16 @@ from hcrt.agent.template import Template
 from hcrt.agent.world import World
 from hcrt.errors import Refused
 from hcrt.wire import descendants, system
-from hcrt.wire.agent import WORKER_FDS, Attached, Exited, Forked, Remark
+from hcrt.wire.agent import WORKER_FDS, Attached, Claim, Exited, Forked, Released, Remark
 from hcrt.wire.blob import Blob
-from hcrt.wire.control import BarrierOut, Crowded, Failed, Joined, Plan, Spawn
+from hcrt.wire.control import BarrierOut, Crowded, Detach, Failed, Forget, Joined, Plan, Spawn, Terminate
 from hcrt.wire.loop import Loop, Timer
 from hcrt.wire.requests import Message
 
 log = logging.getLogger(__name__)
 
-# Seconds until SIGKILL: after a signal, after the channel is closed, and for a failed worker's children.
-_SIGNAL_GRACE, _EXIT_GRACE, _FAILURE_GRACE = 0.3, 3.0, 0.5
+# Seconds until SIGKILL: after the channel is closed, and for a failed worker's children.
+_EXIT_GRACE, _FAILURE_GRACE = 3.0, 0.5
 _RETRY = 0.1
 _NOT_STARTED = 127  # As shells have it.
 
@@ -51,6 +51,11 @@ class _Worker:
     signalled: bool = False
     kill_at: float = inf
     timer: Timer | None = None
+    cpus: list[int] | None = None  # Once it has changed nodes.
+    # While it is detached: the move, what its next node is to be told, and its code if it has ended.
+    move: int = 0
+    withheld: list[Message] = field(default_factory=list)
+    last_code: int | None = None
 
 
 @dataclass
@@ -71,6 +76,7 @@ class Workers:
         starter: Starter,
         template: Template,
         nodes: Collection[int],
+        cpus_of: Callable[[Sequence[int]], list[int]],
         own_children: Callable[[], Collection[int]],
         send: Callable[[int, Message, Sequence[Blob]], object],
     ) -> None:
@@ -79,11 +85,13 @@ class Workers:
         self._loop = loop
         self._starter = starter
         self._nodes = nodes
+        self._cpus_of = cpus_of
         self._own_children = own_children
         self._send = send
         self._tags = descendants.tags()
         self._crews: dict[int, _LocalCrew] = {}
         self._held: dict[tuple[int, int], _Worker] = {}  # By node and crew.
+        self._detached: dict[tuple[int, int], _Worker] = {}  # By crew and rank.
         self._by_tag: dict[int, _Worker] = {}
         self._by_pid: dict[int, _Worker] = {}
         template.on_forked = self._forked
@@ -91,7 +99,7 @@ class Workers:
         template.on_broken = lambda tag, why: self._finish(self._by_tag.get(tag), _NOT_STARTED, why)
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._by_tag)
 
     def spawn(self, node: int, spawn: Spawn) -> None:
         crew = self._crews.setdefault(spawn.crew, _LocalCrew())
@@ -120,23 +128,43 @@ class Workers:
         if worker := self._held.get((node, crew)):
             self._signal(worker, number)
 
-    def terminate(self, node: int, crew: int, number: int) -> None:
+    def terminate(self, node: int, command: Terminate) -> None:
         """End a worker: by a signal, unless it is 0, and by SIGKILL if that is not enough."""
-        if worker := self._held.get((node, crew)):
-            if not worker.pid:
-                self._finish(worker, -signal.SIGKILL)
-                return
-            self._signal(worker, number)
-            worker.signalled |= bool(number)
-            grace = 0 if number == signal.SIGKILL else _SIGNAL_GRACE if number else _EXIT_GRACE
-            self._kill_after(worker, grace)
+        if worker := self._held.get((node, command.crew)):
+            self._terminate(worker, command.signal, command.grace if command.signal else _EXIT_GRACE)
 
     def evict(self, node: int) -> None:
         """Kill the workers of a node that is down, and start none for it."""
         self.evicted.add(node)
-        for holder, crew in list(self._held):
-            if holder == node:
-                self.terminate(node, crew, signal.SIGKILL)
+        for worker in [worker for worker in self._by_tag.values() if worker.node == node]:
+            self._abandon(worker)
+
+    def detach(self, node: int, command: Detach) -> None:
+        if worker := self._held.pop((node, command.crew), None):
+            self._tell(worker, Released(command.crew))
+            worker.move = command.move
+            self._detached[command.crew, worker.spawn.rank] = worker
+
+    def claim(self, node: int, claim: Claim) -> None:
+        """Give a detached worker to a node, and its processes that node's CPUs."""
+        if node in self.evicted or not (worker := self._detached.pop((claim.crew, claim.rank), None)):
+            self._send(node, Exited(claim.crew, -signal.SIGKILL, False), ())
+            return
+        old = worker.cpus or worker.spawn.cpus or self._cpus_of([worker.node])
+        worker.node, worker.move, worker.cpus = node, 0, self._cpus_of(claim.nodes)
+        self._held[node, claim.crew] = worker
+        if worker.cpus != old:
+            descendants.rebind(descendants.tagged(worker.tag), old, worker.cpus)
+        self._attach(worker)
+        while worker.withheld:
+            self._tell(worker, worker.withheld.pop(0))
+        if worker.last_code is not None:
+            self._finish(worker, worker.last_code)
+
+    def forget(self, command: Forget) -> None:
+        worker = self._detached.get((command.crew, command.rank))
+        if command.kill and worker and worker.move == command.move:
+            self._abandon(worker)
 
     def reaped(self, pid: int, code: int) -> None:
         self._exited(self._by_pid.get(pid), code)
@@ -157,6 +185,23 @@ class Workers:
             crew.world = World(self._loop, plan.world, number, plan.machines, tell, pids)
         if plan.argv and (crew.world or not plan.world):
             crew.watch = SingletonWatch(self._loop, leaders, not plan.world, fail)
+
+    def _terminate(self, worker: _Worker, number: int, grace: float) -> None:
+        if not worker.pid:
+            self._finish(worker, -signal.SIGKILL)
+            return
+        if number == signal.SIGKILL or (number and not worker.signalled):
+            self._signal(worker, number)
+            self._signal(worker, signal.SIGCONT)  # A stopped process would act on nothing else.
+            worker.signalled = True
+        self._kill_after(worker, 0 if number == signal.SIGKILL else grace)
+
+    def _abandon(self, worker: _Worker) -> None:
+        self._detached.pop((worker.spawn.crew, worker.spawn.rank), None)
+        if worker.last_code is None:
+            self._terminate(worker, signal.SIGKILL, 0)
+        else:
+            self._finish(worker, worker.last_code)
 
     def _start(self, worker: _Worker) -> None:
         plan, world, spawn = worker.crew.plan, worker.crew.world, worker.spawn
@@ -189,15 +234,15 @@ class Workers:
                 self._start_later(worker, "fork failed")
 
     def _started(self, worker: _Worker, pid: int) -> None:
-        plan = worker.crew.plan
-        assert plan and worker.process
         worker.pid, worker.given, self._by_pid[pid] = pid, {}, worker
         log.debug("crew %d has started rank %d as pid %d", worker.spawn.crew, worker.spawn.rank, pid)
-        self._send(
-            worker.node,
-            Attached(worker.spawn.crew, plan.job, plan.world, pid, worker.tag),
-            worker.process.ends,
-        )
+        self._attach(worker)
+
+    def _attach(self, worker: _Worker) -> None:
+        plan = worker.crew.plan
+        assert plan and worker.process
+        attached = Attached(worker.spawn.crew, plan.job, plan.world, worker.pid, worker.tag)
+        self._send(worker.node, attached, worker.process.ends)
 
     def _exited(self, worker: _Worker | None, code: int) -> None:
         if worker is None or worker.code is not None:
@@ -211,7 +256,9 @@ class Workers:
             return
         assert worker.process and worker.crew.plan
         worker.remnants = Remnants([end.fd for end in worker.process.ends[:2] if worker.crew.plan.argv])
-        if not worker.signalled:
+        if worker.signalled:  # Nobody is left to pass the signal on to those that have left its group.
+            descendants.kill(descendants.outside(worker.pid, descendants.tagged(worker.tag)), signal.SIGTERM)
+        else:
             worker.kill_at = time.monotonic() + _FAILURE_GRACE if code else inf
         self._look_again(worker, 0)
 
@@ -232,7 +279,8 @@ class Workers:
             assert worker.code is not None
             self._finish(worker, worker.code)
         else:
-            if time.monotonic() >= worker.kill_at or not remnants.are_worth_waiting_for(left):
+            may_stay = worker.signalled or remnants.are_worth_waiting_for(left)
+            if time.monotonic() >= worker.kill_at or not may_stay:
                 self._kill(worker, left)
             elif why := remnants.explain_wait(left):
                 self._tell(worker, Remark(worker.spawn.crew, why))
@@ -256,6 +304,9 @@ class Workers:
         if worker is None:
             return
         crew, spawn = worker.crew, worker.spawn
+        if (spawn.crew, spawn.rank) in self._detached:  # Its next node has yet to read its last output.
+            worker.last_code = code
+            return
         finalised = bool(crew.world and crew.world.disconnect(spawn.rank))
         if (
             crew.world
@@ -270,7 +321,9 @@ class Workers:
         if crew.plan and worker.pid:
             system.unlink_mpi_memory(crew.plan.world, [worker.pid])
         worker.process, worker.given = None, {}
-        del self._held[worker.node, spawn.crew], self._by_tag[worker.tag], crew.workers[spawn.rank]
+        if not worker.move:
+            del self._held[worker.node, spawn.crew]
+        del self._by_tag[worker.tag], crew.workers[spawn.rank]
         expected = (node for node in crew.plan.nodes if node in self._nodes) if crew.plan else ()
         if not crew.workers and crew.heard_from.issuperset(expected):
             self._forget(self._crews.pop(spawn.crew))
@@ -290,4 +343,7 @@ class Workers:
         self._tell(crew.workers[rank], event)
 
     def _tell(self, worker: _Worker, message: Message) -> None:
-        self._send(worker.node, message, ())
+        if worker.move:
+            worker.withheld.append(message)
+        else:
+            self._send(worker.node, message, ())

@@ -19,7 +19,7 @@ from hcrt.wire.requests import Compact, Drain, Migrate
 )
 @dir_option
 def migrate(job: str, to: str | None, directory: Path | None) -> None:
-    """Move a running JOB to other nodes. It must loop with hcrt.iterate.
+    """Move a running JOB to other nodes. To change machines, it must loop with hcrt.iterate.
 
     \b
     Example:
@@ -37,7 +37,7 @@ def migrate(job: str, to: str | None, directory: Path | None) -> None:
 @click.command()
 @dir_option
 def compact(directory: Path | None) -> None:
-    """Pack the movable jobs together, so that the free nodes form large subcubes.
+    """Pack the running jobs together, so that the free nodes form large subcubes.
 
     \b
     Example:
@@ -57,7 +57,7 @@ def compact(directory: Path | None) -> None:
 @click.option("--undo", is_flag=True, help="Put the node back in service.")
 @dir_option
 def drain(node: str, undo: bool, directory: Path | None) -> None:
-    """Give a NODE no more jobs, and move its job away if that can move.
+    """Give a NODE no more jobs, and move its job away as soon as there is room.
 
     \b
     Example:

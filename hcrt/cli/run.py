@@ -101,11 +101,17 @@ def run(
 @click.option(
     "--failed", is_flag=True, help="Also run again the jobs that failed, timed out or were skipped."
 )
+@click.option("--restart", is_flag=True, help="With --failed: from their beginning, not from checkpoints.")
 @launch_options
 @_max_failures
 @dir_option
 def resume(
-    failed: bool, walltime: str | None, max_failures: int | None, directory: Path | None, **given: Any
+    failed: bool,
+    restart: bool,
+    walltime: str | None,
+    max_failures: int | None,
+    directory: Path | None,
+    **given: Any,
 ) -> None:
     """Finish an interrupted run. Jobs that are done are not run again.
 
@@ -117,6 +123,8 @@ def resume(
       hcrt resume --failed -n 16 --dir sweep
     """
     joined = join_launch()
+    if restart and not failed:
+        raise click.UsageError("--restart is for the jobs that --failed runs again: give both")
     stop_at = stop_time(walltime)
     rundir = find_run(directory, live=False)
     idle = IdleRun(rundir)
@@ -125,7 +133,9 @@ def resume(
     reopened = {job.id for job in jobs if failed and job.state in _REOPENED}
     with _without_collections():
         idle.mend({job.id for job in jobs if job.ended is None}, reopened)
-    settings = replace(settings, reopen_failed=bool(reopened), max_failures=max_failures or 0)
+    settings = replace(
+        settings, reopen_failed=bool(reopened), restart=restart, max_failures=max_failures or 0
+    )
     sys.exit(_resume(idle, settings, joined, stop_at))
 
 

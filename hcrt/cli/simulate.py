@@ -29,8 +29,12 @@ MAX_NODES = 1 << 18
     metavar="SHARE",
     type=click.FloatRange(0, 1),
     default=0.0,
-    help="The share of jobs that can move.",
+    help="The share of jobs that use hcrt.iterate, and so can move between machines.",
 )
+@click.option(
+    "--machine-size", metavar="NODES", type=click.IntRange(1), help="Nodes on each machine; by default, all."
+)
+@click.option("--moves/--no-moves", default=True, help="Whether jobs are moved to make room for others.")
 @click.option(
     "--arrival-scale",
     metavar="X",
@@ -43,7 +47,7 @@ MAX_NODES = 1 << 18
     metavar="SECONDS",
     type=click.FloatRange(0, 1e6),
     default=1.0,
-    help="How long a move stops a job.",
+    help="How long a move between machines stops a job.",
 )
 @click.option(
     "--dir",
@@ -60,6 +64,8 @@ def simulate(
     allocator: str,
     queue: str,
     movable: float,
+    machine_size: int | None,
+    moves: bool,
     arrival_scale: float,
     move_cost: float,
     directory: Path | None,
@@ -71,7 +77,7 @@ def simulate(
 
     \b
     Examples:
-      hcrt simulate NASA-iPSC-1993-3.1-cln.swf.gz -n 128 --movable 1
+      hcrt simulate NASA-iPSC-1993-3.1-cln.swf.gz -n 128 --machine-size 32
       hcrt simulate log.swf -n 128 --allocator buddy --queue fcfs --arrival-scale 0 --json
     """
     if not isfinite(movable + arrival_scale + move_cost):
@@ -79,7 +85,9 @@ def simulate(
     network = parse_network(topology, size)
     if network.size > MAX_NODES:
         raise Refused(f"{network.size:,} nodes are too many to simulate; choose at most {MAX_NODES:,}")
-    scenario = simulator.Scenario(allocator, queue, movable, arrival_scale, move_cost)
+    scenario = simulator.Scenario(
+        allocator, queue, movable, arrival_scale, move_cost, machine_size=machine_size, moves=moves
+    )
     log = read_trace(trace)
     if directory is None:
         outcome = simulator.simulate(log.jobs, network, scenario)
@@ -98,7 +106,7 @@ def simulate(
         "mean wait": f"{outcome.mean_wait:,.0f} s",
         "makespan": f"{outcome.makespan:,.0f} s",
         "whole share": f"{outcome.whole_share:.3f}",
-        "migrations": f"{outcome.migrations:,}, at {move_cost:g} s each",
+        "migrations": f"{outcome.migrations:,}, at {move_cost:g} s for each between machines",
         "modules moved": f"{outcome.modules_moved:,}",
     }
     for label, value in rows.items():

@@ -31,6 +31,7 @@ _TIMED_OUT = 124  # As timeout(1) has it.
 @click.option("--wait", "waiting", is_flag=True, help="Print the job's output, and exit with its code.")
 @click.option("--name", help="What lists and other verbs call it.")
 @click.option("--timeout", metavar="T", help="Time limit: seconds, or as in 10m.")
+@click.option("--grace", metavar="T", help="From SIGTERM to SIGKILL at a limit, cancel or stop (10s).")
 @click.option("--retries", metavar="N", help="Times to run it again if it fails.")
 @click.option("--priority", metavar="P", help="Higher starts first (default 0).")
 @click.option("--after", metavar="JOB", multiple=True, help="Start once this job is done; may be repeated.")

@@ -15,7 +15,7 @@ from hcrt.cli.progress import Progress
 from hcrt.client.connection import last_words
 from hcrt.client.launch import Launch
 from hcrt.errors import CubeLost, Refused
-from hcrt.schedule.records import Stopped
+from hcrt.schedule.records import Options, Stopped, Submitted
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.requests import Settings, Stop, Wait
@@ -101,11 +101,15 @@ class Supervisor:
         self._events.put(_GONE)
 
     def _watch(self) -> str:
+        journal, began, early = JournalReader(self._rundir), time.monotonic(), 0.0
         while True:
             if self._progress:
                 self._progress.update()
-            if self._stop_at is not None and time.monotonic() >= self._stop_at:
-                return "the walltime is nearly over"
+            if self._stop_at is not None:  # It leaves time for the default grace, but not for a longer one.
+                graces = (record.options.grace for record in journal.read() if type(record) is Submitted)
+                early = max(early, max(graces, default=0) - Options().grace)
+                if time.monotonic() >= self._stop_at - min(early, (self._stop_at - began) / 2):
+                    return "the walltime is nearly over"
             with suppress(Empty):
                 return self._events.get(timeout=_TICK)
 

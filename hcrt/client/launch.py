@@ -22,6 +22,7 @@ from hcrt.ranks.batch import default_size
 from hcrt.ranks.launchers import launch_command, launcher_environment
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
+from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 from hcrt.topology.network import parse_network
 from hcrt.wire import inheritance
@@ -167,10 +168,16 @@ class Launch:
         """Stop the launch and wait for it. Raises CubeLost if the host has had to give up."""
         with contextlib.suppress(CubeLost), contextlib.closing(self.connection):
             self.connection.ask(Stop("its client has finished"))
-        verdict = self._agent.verdict() if self.wait(_STOP_TIMEOUT) else None
+        has_stopped = self.wait(_STOP_TIMEOUT) or self.wait(self._longest_grace())
+        verdict = self._agent.verdict() if has_stopped else None
         self._end(_LAUNCHER_TIMEOUT if verdict else 0)
         if verdict not in (None, STOPPED, HOST_LOST):
             raise CubeLost(verdict)
+
+    def _longest_grace(self) -> float:
+        with contextlib.suppress(Refused):  # A temporary run directory may have gone this moment.
+            return max((job.options.grace for job in load(self.rundir).running.values()), default=0)
+        return _LAUNCHER_TIMEOUT
 
     def _start(self, launcher: list[str], log: IO[bytes]) -> _FirstAgent:
         # In a session of its own, since Ctrl-C is for the client, which decides what it means.

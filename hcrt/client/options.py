@@ -202,4 +202,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "stderr": _path,
     "outputs": _paths,
     "cache": _flag,
+    "grace": parse_duration,
 }

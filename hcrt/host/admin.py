@@ -4,18 +4,20 @@ import itertools
 import time
 from collections.abc import Callable
 from functools import partial
+from os.path import basename
 
 from hcrt.errors import Refused
 from hcrt.fabric.control import ToNode
 from hcrt.host.sessions import Session
 from hcrt.schedule.commands import Move
+from hcrt.schedule.records import Command
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.control import Inject, Probe, Probed
 from hcrt.wire.loop import Loop
 from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Request
 
-# A job that has just started, or is between two loops, is given this long to show that it can move.
+# A job that has just started is given this long to reach its `iterate` loop, and so to move by its state.
 _SETTLING, _RETRY = 3.0, 0.02
 _LARGEST_PING = 1 << 30
 
@@ -33,12 +35,12 @@ class AdminRequests:
         self._probes: dict[int, tuple[Session, int, set[int]]] = {}  # With the nodes that owe an answer.
 
     def serve(self, session: Session, ticket: int, request: Request) -> None:
-        network = self._network
+        network, give_up = self._network, time.monotonic() + _SETTLING
         match request:
             case Migrate():
-                self._migrate(session, ticket, request, time.monotonic() + _SETTLING)
+                self._migrate(session, ticket, request, give_up)
             case Compact():
-                self._compact(session, ticket, list(self._run_state.running.values()))
+                self._compact(session, ticket, list(self._run_state.running.values()), give_up)
             case Drain(undo=True):
                 self._scheduler.undrain(time.time(), network.parse_node(request.node))
                 session.reply(ticket)
@@ -99,13 +101,8 @@ class AdminRequests:
 
     def _migrate(self, session: Session, ticket: int, request: Migrate, give_up: float) -> None:
         job = self._run_state.jobs.get(request.job)
-        unsettled = (
-            job
-            and job.ended is None
-            and (job.state != "running" or job.id not in self._scheduler.mover.mobile)
-        )
         again = partial(self._migrate, session, ticket, request, give_up)
-        if unsettled and time.monotonic() < give_up:
+        if job and self._may_reach_a_loop(job) and time.monotonic() < give_up:
             self._loop.after(_RETRY, again)
             return
 
@@ -124,17 +121,25 @@ class AdminRequests:
             else:
                 session.refuse(ticket, str(error))
 
+    def _may_reach_a_loop(self, job: JobEntry) -> bool:
+        """Whether a job is about to start, or is Python code that has just started and is in no loop yet."""
+        if job.state != "running":
+            return job.ended is None
+        if (mobility := self._scheduler.mover.mobile.get(job.id)) is None:
+            return True
+        words = job.task.argv if isinstance(job.task, Command) else ("python",)
+        is_python = basename(words[0]).startswith("python") or words[0].endswith(".py")
+        return is_python and not mobility.state and time.time() < (job.started or 0) + _SETTLING
+
     def _move(self, move: Move, tell: Callable[[str], None]) -> None:
         self._moves[move.id] = tell
         self._start(move)
 
-    def _compact(self, session: Session, ticket: int, running: list[JobEntry]) -> None:
-        scheduler, now = self._scheduler, time.time()
-        new = [job for job in running if job.state == "running" and now < (job.started or 0) + _SETTLING]
-        if any(job.id not in scheduler.mover.mobile for job in new):
-            self._loop.after(_RETRY, lambda: self._compact(session, ticket, new))
+    def _compact(self, session: Session, ticket: int, jobs: list[JobEntry], give_up: float) -> None:
+        if (new := list(filter(self._may_reach_a_loop, jobs))) and time.monotonic() < give_up:
+            self._loop.after(_RETRY, partial(self._compact, session, ticket, new, give_up))
             return
-        moves = {move.id: move for move in scheduler.compact(now)}
+        moves = {move.id: move for move in self._scheduler.compact(time.time())}
         moved: list[int] = []
 
         def on_end(move: int, why: str) -> None:

@@ -58,7 +58,7 @@ class Host:
         launched = Launched(now, network.spec, settings.allocator, settings.queue, sites, settings.preload)
         self._scheduler = scheduler = Scheduler(run_state, launched)
         if settings.reopen_failed:
-            scheduler.reopen_failed(now)
+            scheduler.reopen_failed(now, settings.restart)
         if settings.max_failures:
             scheduler.limit_failures(settings.max_failures)
         self._shares = shares = Shares(roster, self._send, run_state.is_up)
@@ -94,7 +94,7 @@ class Host:
 
     def stop(self, reason: str) -> None:
         self._stopping = self._stopping or reason
-        self._life.core.stopping = True
+        self._life.core.stopping = self._stopping
 
     def _send(self, node: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
         self._control.send(self._roster.ranks[node], message, blobs)
@@ -121,11 +121,12 @@ class Host:
     def _wind_down(self) -> None:
         _log.info("the launch is stopping: %s", self._stopping)
         life, network_log = self._life, self._network_log
-        self._step(core.Shutdown(checkpoint=not self._temporary))
+        self._step(core.Shutdown(self._stopping, checkpoint=not self._temporary))
         self._run_until(lambda: not life.is_saving, _CHECKPOINT_TIMEOUT)
-        self._step(core.Shutdown(checkpoint=False))
+        self._step(core.Shutdown(self._stopping, checkpoint=False))
         network_log.tally()
-        self._run_until(lambda: not (life.crews.all or life.runs or network_log.untallied), _CREW_TIMEOUT)
+        self._loop.run(until=lambda: not life.runs)  # Each is stopping, which has a deadline.
+        self._run_until(lambda: not (life.crews.all or network_log.untallied), _CREW_TIMEOUT)
         network_log.flush()
         self._scheduler.stop(time.time(), self._stopping)
         self._settle()
@@ -184,8 +185,6 @@ class Host:
                     recorder.remark(command.job, command.text)
                 case core.WriteCheckpoint():
                     recorder.write_checkpoint(command.job, command.states, partial(self._written, command))
-                case core.DiscardCheckpoints():
-                    recorder.discard_checkpoints(command.job)
                 case core.MoveEnded():
                     self._admin.move_ended(command.move, command.why)
 
@@ -245,7 +244,7 @@ class Host:
                         recorder.discard_checkpoints(record.id)
                     if self._files.copies:
                         self._files.forget(record.id)
-                elif type(record) is Requeued and record.cause == "changed":
+                elif type(record) is Requeued and (record.restart or record.cause == "changed"):
                     recorder.discard_checkpoints(record.id)
 
     def _run_until(self, condition: Callback, timeout: float) -> None:

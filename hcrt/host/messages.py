@@ -12,7 +12,7 @@ from hcrt.schedule.state import RunState
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
 from hcrt.wire.loop import Loop
-from hcrt.wire.mail import Bequest, ForHost, Locate, Lookup, Stalled
+from hcrt.wire.mail import ForHost, Locate, Lookup, Stalled, Undelivered
 
 
 class MessageRouter:
@@ -39,5 +39,5 @@ class MessageRouter:
                 self._send(node, self._directory.look_up(event))
             case Stalled():
                 self._stalls.handle(node, event)
-            case Bequest():
+            case Undelivered():
                 self._undelivered.keep(node, event, blobs)

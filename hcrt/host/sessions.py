@@ -84,6 +84,8 @@ class Session:
         self._listener.on_request(self, self._tickets, request, blobs)
 
     def _on_close(self) -> None:
+        if self._channel.error:
+            _log.info("client %d is dropped: %s", self.pid, self._channel.error)
         self._listener.sessions.remove(self)
         self._listener.on_leave(self)
 

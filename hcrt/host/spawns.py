@@ -3,18 +3,13 @@
 import os
 from collections.abc import Iterator
 
-from hcrt.schedule.records import Command, Context, Options
+from hcrt.schedule.records import Command, Context
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Plan, Spawn
 from hcrt.wire.environment import THREAD_VARIABLES
 from hcrt.wire.pmi import new_world_name
 from hcrt.wire.roster import Roster
-
-
-def worker_nodes(options: Options, granted: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the nodes of a grant that hold a worker, by rank."""
-    return granted[:1] if options.launcher else granted[:: options.threads]
 
 
 def spawn_commands(
@@ -57,8 +52,7 @@ def spawn_commands(
     )
     unsent = dict.fromkeys(numbers, encode(plan))
     for rank, node in enumerate(nodes):
-        own = [roster.member(node) for node in granted[rank * cores : (rank + 1) * cores] if cores > 1]
-        cpus = sorted({cpu for member in own if member.machine == names[rank] for cpu in member.cpus})
+        cpus = roster.cpus(granted[rank * cores : (rank + 1) * cores]) if cores > 1 else []
         own_env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])} if options.gpus else {}
         yield node, Spawn(crew, rank, cpus, own_env, unsent.pop(names[rank], b""))
 

@@ -19,7 +19,7 @@ from hcrt.store import checkpoints
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.loop import Loop, Timer
-from hcrt.wire.mail import Bequest
+from hcrt.wire.mail import Undelivered
 
 _PERIOD = 0.25
 _OVER_FOR_GOOD = ("done", "cancelled")  # Any other job may be run again by `hcrt resume --failed`.
@@ -55,7 +55,7 @@ class UndeliveredMessages:
             if job.isdecimal() and rank.isdecimal() and int(job) in self._run_state.jobs:
                 self._add(int(job), path, _Copy(int(rank), None))
 
-    def keep(self, node: int, undelivered: Bequest, blobs: Sequence[Blob]) -> None:
+    def keep(self, node: int, undelivered: Undelivered, blobs: Sequence[Blob]) -> None:
         job, rank = undelivered.to
         if self._run_state.jobs[job].state in _OVER_FOR_GOOD:
             return
@@ -90,6 +90,6 @@ class UndeliveredMessages:
 
     def _resend(self, path: Path, node: int, job: int) -> None:
         if parts := checkpoints.read_newest(path):
-            self._send(node, msgspec.msgpack.decode(parts[0].view, type=Bequest), parts[1:])
+            self._send(node, msgspec.msgpack.decode(parts[0].view, type=Undelivered), parts[1:])
         elif any(path.glob("*.checkpoint")):  # If there is none, its sender never ended, and sends it again.
             self._blame(Blamed(job, f"its messages in {path} are damaged: run their sender again"))

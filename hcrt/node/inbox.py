@@ -1,6 +1,8 @@
-"""The letters that have come for a node's workers, and that these have not yet taken."""
+"""The messages that have come for a node's workers, and that these have not yet taken."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Delivery, Receipt
@@ -10,47 +12,77 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
 from hcrt.wire.mail import Mail, Parcels, Taken
 
+Copy = tuple[int, int]  # A node that keeps a message until it is taken, and its serial there.
+
+
+class Untaken(NamedTuple):
+    job: int
+    letter: bytes  # Encoded, so that it can be a key.
+    copies: list[Copy]  # The worker was given the first. A sender that moves sends another.
+
+
+class _Pile:
+    """The untaken messages of one worker."""
+
+    def __init__(self, entries: Iterable[Untaken] = ()) -> None:
+        self.by_letter = {entry.letter: entry for entry in entries}
+        self.by_copy = {entry.copies[0]: entry for entry in self.by_letter.values()}
+
 
 class Inbox:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
-        # By crew, and then by origin and serial: the job that each is for.
-        self._untaken: defaultdict[int, dict[tuple[int, int], int]] = defaultdict(dict)
+        self._piles: defaultdict[int, _Pile] = defaultdict(_Pile)  # By crew.
 
     def arrive(self, header: Parcels, delivery: Delivery) -> None:
         origin, body = delivery.source, delivery.body
         for parcel in header.parcels:
             if parcel.node != self._uplink.address:
                 continue
-            job = parcel.letter.to[0]
-            channel, page = self._uplink.workers.get(parcel.crew, (None, None))
-            if not (channel and page and page[slots.JOB] == job and page[slots.SINCE]):
+            worker, to = self._uplink.workers.get(parcel.crew), parcel.letter.to
+            if not (worker and worker.page[slots.SINCE] and (worker.page[slots.JOB], worker.rank) == to):
                 self._answer(Taken(origin, [parcel.serial], bounced=True))
                 continue
-            self._untaken[parcel.crew][origin, parcel.serial] = job
+            pile, letter, copy = self._piles[parcel.crew], encode(parcel.letter), (origin, parcel.serial)
+            if known := pile.by_letter.get(letter):
+                if copy not in known.copies:
+                    known.copies.append(copy)
+                continue
+            pile.by_letter[letter] = pile.by_copy[copy] = Untaken(to[0], letter, [copy])
             if header.is_blob:
-                channel.send(Mail(parcel, origin, 0), [Blob.of(body)])
+                worker.channel.send(Mail(parcel, origin, 0), [Blob.of(body)])
             else:
-                channel.send(Mail(parcel, origin, body if isinstance(body, bytes) else bytes(body.view)))
+                data = body if isinstance(body, bytes) else bytes(body.view)
+                worker.channel.send(Mail(parcel, origin, data))
 
     def taken(self, crew: int, taken: Taken) -> None:
-        untaken = self._untaken.get(crew, {})
+        pile = self._piles[crew]
         for serial in taken.serials:
-            untaken.pop((taken.origin, serial), None)
+            if entry := pile.by_copy.pop((taken.origin, serial), None):
+                del pile.by_letter[entry.letter]
+                self._answer_all(entry.copies[1:], bounced=False)
         self._answer(taken)
 
     def close(self, crew: int, running: int) -> None:
-        """Send back the letters of the module's jobs that have ended here, to be addressed anew."""
-        if crew not in self._untaken:
-            return
-        bounced = defaultdict(list)
-        for (origin, serial), job in self._untaken.pop(crew).items():
-            if job == running:
-                self._untaken[crew][origin, serial] = job
-            else:
-                bounced[origin].append(serial)
-        for origin, serials in bounced.items():
-            self._answer(Taken(origin, serials, bounced=True))
+        """Send back the messages of the module's jobs that have ended here, to be addressed anew."""
+        if crew in self._piles:
+            entries = self.detach(crew)
+            self.resume(crew, [entry for entry in entries if entry.job == running])
+            self._answer_all([copy for each in entries if each.job != running for copy in each.copies], True)
+
+    def detach(self, crew: int) -> list[Untaken]:
+        return list(self._piles.pop(crew, _Pile()).by_letter.values())
+
+    def resume(self, crew: int, entries: list[Untaken]) -> None:
+        if entries:
+            self._piles[crew] = _Pile(entries)
+
+    def _answer_all(self, copies: list[Copy], bounced: bool) -> None:
+        serials: dict[int, list[int]] = {}
+        for origin, serial in copies:
+            serials.setdefault(origin, []).append(serial)
+        for origin, its_serials in serials.items():
+            self._answer(Taken(origin, its_serials, bounced))
 
     def _answer(self, taken: Taken) -> None:
         fabric = self._uplink.fabric

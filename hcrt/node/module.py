@@ -9,9 +9,10 @@ from hcrt.node.batches import Batches
 from hcrt.node.inbox import Inbox
 from hcrt.node.outbox import Outbox
 from hcrt.node.output import Streams
+from hcrt.node.records import ModuleRecord
 from hcrt.node.safepoints import SafePoints
 from hcrt.node.shares import ShareFetcher
-from hcrt.node.uplink import Uplink
+from hcrt.node.uplink import Uplink, WorkerEnd
 from hcrt.wire import page as slots
 from hcrt.wire import system
 from hcrt.wire.agent import Attached, Exited, Remark
@@ -31,7 +32,7 @@ from hcrt.wire.control import (
     Saved,
     Terminate,
 )
-from hcrt.wire.mail import Post, Taken
+from hcrt.wire.mail import Lookup, Post, Taken
 from hcrt.wire.requests import Message
 
 
@@ -40,7 +41,7 @@ class Module:
 
     def __init__(self, uplink: Uplink, rank: int, attached: Attached, ends: Sequence[Blob]) -> None:
         self.attached = attached
-        self.crew = attached.crew
+        self.crew, self.rank = attached.crew, rank
         self.page = slots.map_page(ends[3].fd) if ends[2:] else slots.private_page(attached.job)
         self._uplink = uplink
         self._streams = Streams(uplink, self.crew, rank, self.page, ends[:2])
@@ -62,6 +63,14 @@ class Module:
                 self._uplink.tell(Gone(self.crew, event.finalised))
             case _:
                 self._uplink.tell(event)
+
+    def detach(self) -> ModuleRecord:
+        """Stop serving the worker, and return what another node needs in order to `resume`."""
+        return ModuleRecord(self._streams.detach(), self._failure)
+
+    def resume(self, record: ModuleRecord) -> None:
+        self._streams.resume(record.streams)
+        self._failure = record.failure
 
     def _conclude(self, code: int) -> None:
         if code:
@@ -91,10 +100,9 @@ class OwnModule(Module):
         self._safe_points = SafePoints(uplink, self.crew, self.page, self._channel)
         self._batches = Batches(uplink.loop, self.crew, rank, self.page, ends[4:], self._on_look)
         self._terminated = False
-        self._last_report: tuple[Report, Sequence[Blob]] | None = (
-            None  # It counts once the exit has gone well.
-        )
-        uplink.workers[self.crew] = self._channel, self.page
+        self._last_report: tuple[Report, Sequence[Blob]] | None = None  # It counts if the exit goes well.
+        self._lookup: Lookup | None = None  # The worker's latest.
+        uplink.workers[self.crew] = WorkerEnd(rank, self._channel, self.page)
         if attached.job:
             self._batches.watch()
 
@@ -110,8 +118,8 @@ class OwnModule(Module):
                 self._terminated = True
                 self.page[slots.ENDING] = bool(command.signal)
                 self._batches.stop()
-                if not command.signal and not self._channel.closed:
-                    self._channel.socket.shutdown(socket.SHUT_WR)
+                if not command.signal:
+                    self._hang_up()
             case HoldAt():
                 self._safe_points.hold_at(command)
             case Prepare():
@@ -126,6 +134,31 @@ class OwnModule(Module):
             while not self._channel.closed and self._channel.serve():
                 pass
         super().handle_agent(event)
+
+    def detach(self) -> ModuleRecord:
+        record = super().detach()
+        record.inbox = self._inbox.detach(self.crew)
+        record.outbox = self._outbox.detach(self._channel, self.page[slots.JOB])
+        record.channel, record.lookup = self._channel.detach(), self._lookup
+        if self._last_report:
+            record.last_report = self._last_report[0], [bytes(blob.view) for blob in self._last_report[1]]
+        self._safe_points.close()
+        self._batches.close()
+        del self._uplink.workers[self.crew]
+        return record
+
+    def resume(self, record: ModuleRecord) -> None:
+        assert record.channel and record.outbox
+        super().resume(record)
+        self._channel.resume(record.channel)
+        self._inbox.resume(self.crew, record.inbox)
+        self._outbox.resume(self._channel, record.outbox)
+        if record.last_report:
+            self._last_report = record.last_report[0], list(map(Blob.of, record.last_report[1]))
+        if record.lookup:  # The answer may have gone to the last node. A second one does no harm.
+            self._handle_worker(record.lookup, ())
+        if not self.attached.job:
+            self._batches.watch()
 
     def _conclude(self, code: int) -> None:
         page, is_script = self.page, bool(self.attached.job)
@@ -162,7 +195,12 @@ class OwnModule(Module):
             case Report():
                 if event.idle:
                     self._batches.end()
+                if event.idle and self._terminated:  # The job has caught the signal and returned.
+                    self._hang_up()
                 self._report(event, blobs)
+            case Lookup():
+                self._lookup = event
+                self._uplink.tell(event)
             case Failed():
                 self._failure = event
             case Post():
@@ -176,6 +214,11 @@ class OwnModule(Module):
                 self._safe_points.saved(event, blobs)
             case _:
                 self._uplink.tell(event)
+
+    def _hang_up(self) -> None:
+        """An idle worker exits when its channel ends."""
+        if not self._channel.closed:
+            self._channel.socket.shutdown(socket.SHUT_WR)
 
     def _on_look(self, report: Report) -> None:
         self._report(report)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Coverage, Receipt
@@ -14,7 +15,6 @@ from hcrt.wire.channel import LoopChannel, encode
 from hcrt.wire.mail import (
     Address,
     Answer,
-    Bequest,
     Cleared,
     ForNode,
     Letter,
@@ -26,10 +26,18 @@ from hcrt.wire.mail import (
     Post,
     Posted,
     Taken,
+    Undelivered,
 )
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.002, 0.25
 _MOST_ADDRESSES = 4096
+
+
+class Unsettled(NamedTuple):
+    """What a job that changes nodes has sent, and nobody has taken yet. Its new node sends it again."""
+
+    posts: list[tuple[Post, bytes | None]]  # Each with the content of its blob.
+    last: list[tuple[Party, Party, int]]  # By sender and receiver in another job, the last number.
 
 
 @dataclass(eq=False)
@@ -42,11 +50,6 @@ class _Sending:
     channel: LoopChannel | None  # To its sender, if that has ever been here.
     owes_answer: bool = False
     delay: float = _FIRST_RETRY
-
-    def answer(self, posted: Posted) -> None:
-        if self.owes_answer and self.channel:
-            self.owes_answer = False
-            self.channel.send(posted)
 
 
 @dataclass
@@ -72,12 +75,19 @@ class Outbox:
         self._addresses: dict[Party, Address] = {}
         self._held: dict[Party, _Held] = {}
         self._out: dict[int, tuple[Parcel, _Sending]] = {}
+        self._kept: dict[
+            int, _Sending
+        ] = {}  # By serial, the first sending of each message that is not taken.
+        self._unanswered: dict[LoopChannel | None, _Sending] = {}  # A worker waits for one at a time.
         self._threads: dict[LoopChannel | None, dict[tuple[Party, Party], _Thread]] = {}
 
     def post(self, channel: LoopChannel | None, post: Post, blobs: Sequence[Blob]) -> None:
         letters = {next(self._serials): letter for letter in post.letters}
         body = blobs[post.body] if isinstance(post.body, int) else post.body
         sending = _Sending(letters, body, post.mode, channel, not post.again)
+        self._kept |= dict.fromkeys(letters, sending)
+        if not post.again:
+            self._unanswered[channel] = sending
         for serial, letter in letters.items():
             if channel and letter.to[0] != letter.sender[0]:
                 threads = self._threads.setdefault(channel, {})
@@ -89,11 +99,11 @@ class Outbox:
         match command:
             case Located():
                 self._located(command)
-            case Bequest():
+            case Undelivered():
                 for post in command.posts:
                     self.post(None, post, blobs)
             case Answer() if worker := self._uplink.workers.get(command.crew):
-                worker[0].send(command)
+                worker.channel.send(command)
 
     def taken(self, taken: Taken) -> None:
         cleared: defaultdict[LoopChannel | None, dict[int, Letter]] = defaultdict(dict)
@@ -114,7 +124,36 @@ class Outbox:
     def lose(self, node: int) -> None:
         """What a node that has gone down was holding is sent again, to wherever its job goes on."""
         self._addresses = {to: address for to, address in self._addresses.items() if address[0] != node}
-        self._bounce([serial for serial, (parcel, _) in self._out.items() if parcel.node == node])
+        # One that was delivered elsewhere may have moved to that node with its receiver.
+        out = self._out.items()
+        self._bounce([serial for serial, (parcel, by) in out if parcel.node == node or not by.owes_answer])
+
+    def detach(self, channel: LoopChannel, job: int) -> Unsettled:
+        """Stop delivering a running job's messages, and return them."""
+        left: defaultdict[_Sending, list[Letter]] = defaultdict(list)
+        for serial, sending in list(self._kept.items()):
+            if sending.channel is channel and (letter := sending.letters[serial]).sender[0] == job:
+                left[sending].append(letter)
+                del self._kept[serial]
+                self._out.pop(serial, None)
+        posts: list[tuple[Post, bytes | None]] = []
+        for sending, letters in left.items():
+            body, again, sending.owes_answer = sending.body, not sending.owes_answer, False
+            payload, content = (0, bytes(body.view)) if isinstance(body, Blob) else (body, None)
+            posts.append((Post(letters, payload, sending.mode, again), content))
+        if latest := self._unanswered.pop(
+            channel, None
+        ):  # It may be taken already, and not yet acknowledged.
+            self._answer(latest, Posted())
+        self.close(channel, job)
+        threads = self._threads.pop(channel, {})
+        return Unsettled(posts, [(sender, to, thread.last) for (sender, to), thread in threads.items()])
+
+    def resume(self, channel: LoopChannel, unsettled: Unsettled) -> None:
+        for post, content in unsettled.posts:
+            self.post(channel, post, [] if content is None else [Blob.of(content)])
+        for sender, to, last in unsettled.last:
+            self._threads.setdefault(channel, {}).setdefault((sender, to), _Thread()).last = last
 
     def close(self, channel: LoopChannel, running: int) -> None:
         """Give the host a copy of what a worker's ended jobs have sent to others, and is not yet taken."""
@@ -122,9 +161,9 @@ class Outbox:
             if sender[0] == running:
                 self._threads.setdefault(channel, {})[sender, to] = thread
             elif thread.last:
-                self._bequeath(sender, to, thread)
+                self._leave_with_host(sender, to, thread)
 
-    def _bequeath(self, sender: Party, to: Party, thread: _Thread) -> None:
+    def _leave_with_host(self, sender: Party, to: Party, thread: _Thread) -> None:
         taken = next((letter.previous for letter, _ in thread.untaken.values()), thread.last)
         posts = [Post([Letter(sender, 0, to, 0, 0, taken, False)], b"", "single", True)]
         blobs: list[Blob] = []
@@ -133,9 +172,11 @@ class Outbox:
             posts.append(Post([letter], len(blobs) if isinstance(body, Blob) else body, sending.mode, True))
             if isinstance(body, Blob):
                 blobs.append(body)
-        self._uplink.tell(Bequest(to, posts), blobs)
+        self._uplink.tell(Undelivered(to, posts), blobs)
 
     def _send(self, sending: _Sending) -> None:
+        if self._kept.keys().isdisjoint(sending.letters):  # Its sender has moved, and taken it along.
+            return
         for letter in sending.letters.values():
             if letter.to not in self._addresses:
                 self._hold(sending, letter.to)
@@ -157,7 +198,7 @@ class Outbox:
             self._uplink.tell(Locate(to))
         self._held[to].sendings.append(sending)
         if self._held[to].polls:
-            sending.answer(Posted())
+            self._answer(sending, Posted())
 
     def _located(self, answer: Located) -> None:
         held = self._held[answer.to]
@@ -172,7 +213,7 @@ class Outbox:
                 self._give_up(sending, Posted(answer.error))
         else:
             for sending in held.sendings:
-                sending.answer(Posted())
+                self._answer(sending, Posted())
             held.polls += 1
             delay = min(_FIRST_RETRY * held.polls**2, _LONGEST_RETRY)
             self._uplink.loop.after(delay, partial(self._uplink.tell, Locate(answer.to)))
@@ -194,15 +235,22 @@ class Outbox:
             self._give_up(sending, Posted(error, unreachable=True))
         else:  # Its sender has been told that it is on its way, so it is never given up.
             self._bounce([parcel.serial for parcel in missed])
-            sending.answer(Posted())
+            self._answer(sending, Posted())
+
+    def _answer(self, sending: _Sending, posted: Posted) -> None:
+        if sending.owes_answer and sending.channel:
+            sending.owes_answer = False
+            self._unanswered.pop(sending.channel, None)
+            sending.channel.send(posted)
 
     def _give_up(self, sending: _Sending, posted: Posted) -> None:
         self._clear(sending.channel, sending.letters, failed=sending.owes_answer)
-        sending.answer(posted)
+        self._answer(sending, posted)
 
     def _clear(self, channel: LoopChannel | None, letters: dict[int, Letter], failed: bool = False) -> None:
         threads = self._threads.get(channel, {})
         for serial, letter in letters.items():
+            self._kept.pop(serial, None)
             if thread := threads.get((letter.sender, letter.to)):
                 thread.untaken.pop(serial, None)
                 if failed:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from hcrt.node.uplink import Uplink
 from hcrt.store.logs import Stream, frame
@@ -13,6 +14,12 @@ from hcrt.wire.control import Output
 _LONGEST_LINE = 1 << 20
 _READ = 1 << 16
 _LONGEST_QUOTE = 300
+
+
+class StreamState(NamedTuple):
+    job: int
+    unfinished: bytes
+    last_lines: bytes
 
 
 class _Stream:
@@ -58,6 +65,13 @@ class _Stream:
             self._send(self._job, self._unfinished)
             self._unfinished = b""
 
+    def detach(self) -> StreamState:
+        os.close(self.end.release())
+        return StreamState(self._job, self._unfinished, self.last_lines)
+
+    def resume(self, state: StreamState) -> None:
+        self._job, self._unfinished, self.last_lines = state
+
 
 class Streams:
     def __init__(self, uplink: Uplink, crew: int, rank: int, page: memoryview, ends: Sequence[Blob]) -> None:
@@ -92,10 +106,16 @@ class Streams:
 
     def close(self) -> None:
         self.flush()
+        self.detach()
+
+    def detach(self) -> list[StreamState]:
         self._unwatch()
         self._open.clear()
-        for stream in self._both:
-            os.close(stream.end.release())
+        return [stream.detach() for stream in self._both]
+
+    def resume(self, states: Sequence[StreamState]) -> None:
+        for stream, state in zip(self._both, states, strict=True):
+            stream.resume(state)
 
     def _watch(self) -> None:
         for stream in self._open:

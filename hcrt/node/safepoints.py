@@ -37,22 +37,23 @@ class SafePoints:
         self._timer: Timer | None = None
         self._command: Save | None = None
         self._room: list[Blob] = []
-        self._was_looping = False
+        self._last_pace: Pace | None = None
 
     def report_pace(self) -> None:
         page, crew = self._page, self._crew
         job, entered = page[slots.JOB], page[slots.LOOP_SINCE]
+        embedded = page[slots.EMBEDDED] == job
         if entered:
             step = page[slots.NEXT_POINT] % (1 << STEP_BITS)
             seconds = (time.monotonic_ns() - entered) / 1e9 / max(step - page[slots.FIRST_STEP], 1)
             left = (page[slots.STEPS] - step + 1) * seconds if page[slots.STEPS] else None
-            prelude, embedded = page[slots.PRELUDE] / 1e9, page[slots.EMBEDDED] == job
+            prelude = page[slots.PRELUDE] / 1e9
             self._uplink.tell(
                 Pace(crew, job, True, page[slots.STATE_BYTES], seconds, left, prelude, embedded)
             )
-        elif self._was_looping:
-            self._uplink.tell(Pace(crew, job, False))
-        self._was_looping = bool(entered)
+        elif page[slots.SINCE] and self._last_pace != Pace(crew, job, False, embedded=embedded):
+            self._uplink.tell(Pace(crew, job, False, embedded=embedded))
+        self._last_pace = Pace(crew, job, bool(entered), embedded=embedded)
 
     def prepare(self, command: Prepare) -> None:
         def done(blob: Blob | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hcrt.fabric.control import ControlChannel
 from hcrt.fabric.fabric import Fabric
@@ -16,6 +17,12 @@ from hcrt.wire.roster import HOST
 _BACKLOG_LIMIT = 1 << 20
 
 
+class WorkerEnd(NamedTuple):
+    rank: int
+    channel: LoopChannel
+    page: memoryview
+
+
 @dataclass
 class Uplink:
     loop: Loop
@@ -24,9 +31,7 @@ class Uplink:
     fabric: Fabric
     network: Network
     address: int
-    workers: dict[int, tuple[LoopChannel, memoryview]] = field(
-        default_factory=dict
-    )  # Channel and page, by crew.
+    workers: dict[int, WorkerEnd] = field(default_factory=dict)  # Those of hcrt's own, by crew.
 
     def tell(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
         self.control.send(HOST, event, blobs)

@@ -87,6 +87,8 @@ class Move(Struct, frozen=True, gc=False):
     transfers: tuple[Transfer, ...]
     reason: str
     awaited: bool = False  # A queued job needs the nodes that this holds, so it should not drag on.
+    # The jobs are entered again from their state. Otherwise their workers run on, and only change nodes.
+    by_state: bool = False
 
 
 Command = Start | Halt | Move

@@ -1,4 +1,8 @@
-"""Migration: which jobs can move, when a move pays, and the moves that are under way."""
+"""Migration: which jobs can move, when a move pays, and the moves that are under way.
+
+Any job can change nodes within a machine while it runs on. Only one that is inside `hcrt.iterate` can go to
+another machine, by its state.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,15 +13,18 @@ from typing import NamedTuple
 from hcrt.errors import Refused
 from hcrt.schedule.allocators import Allocator
 from hcrt.schedule.commands import Grant, Move, Placement, Shape, Transfer
-from hcrt.schedule.nodeset import NodeSet, lowest, union
+from hcrt.schedule.nodeset import NodeSet, lowest, node_set, subcube_set, union
 from hcrt.schedule.planner import Plan, Task, compaction, least_movement, likenesses
 from hcrt.schedule.records import Moved, Moving, Record, Stayed
 from hcrt.schedule.space import Space
 from hcrt.topology.subcube import Subcube, node_mapping
 
-BASE_PAUSE = 0.05  # Seconds that a move takes with no state at all.
+HANDOVER_SECONDS = 0.01  # Allowed for a move within a machine.
+BASE_PAUSE = 0.05  # Seconds that a move by state takes with no state at all.
 FIRST_RATE = 200e6  # Bytes a second, until moves have been measured.
-REST = 20  # After a move a job rests for this many pauses, so it spends under 5% of its time moving.
+REST = 20  # After a move by state a job rests for this many pauses, so it spends under 5% of its time moving.
+# A job outside `iterate` is not moved unasked until it has run this long. Most that are younger soon end.
+FIRST_REST = 0.25
 FIRST_BACKOFF = 5.0  # Seconds after a move that failed. Each further failure makes it four times as long.
 
 Planner = Callable[[Allocator, NodeSet, Sequence[Task], int], Plan | None]
@@ -25,12 +32,19 @@ Places = list[tuple[Grant, Placement]]
 Reports = dict[int, tuple[Sequence[Sequence[int]], int, float]]  # By job: paths, bytes and pause.
 
 
+class LoopState(NamedTuple):
+    """What it takes to move a job by its state."""
+
+    size: int  # In bytes.
+    step_seconds: float
+
+
 class Mobility(NamedTuple):
     grant: Grant
-    state_bytes: int
-    step_seconds: float
+    state: LoopState | None  # None outside `iterate`.
     ends: float
     embedded: bool  # Its ranks count on being neighbours.
+    settled_at: float
 
 
 class Room(NamedTuple):
@@ -53,72 +67,85 @@ class Mover:
         self.moving: NodeSet = 0  # The sources and targets of those moves.
         self.wake_at = inf  # When a job that was wanted will have rested.
 
-    def pause(self, mobility: Mobility) -> float:
-        return BASE_PAUSE + mobility.state_bytes * self._seconds / self._bytes
-
-    def delay(self, mobility: Mobility) -> float:
-        """Estimate the seconds until a job has left: its ranks must first agree on a step and reach it."""
-        return 2 * mobility.step_seconds + self.pause(mobility)
+    def delay(self, state: LoopState) -> float:
+        """Estimate the seconds until a state has left: the ranks must first agree on a step and reach it."""
+        return 2 * state.step_seconds + BASE_PAUSE + state.size * self._seconds / self._bytes
 
     def make_room(self, now: float, shape: Shape, free: NodeSet, patience: float) -> Room | None:
         """Find moves that free a whole grant within `patience` seconds, and that pay."""
-        allocator, delays = self._space.allocator, {}
-        if free.bit_count() < sum(1 << dimension for dimension in allocator.dimensions(shape.size)):
+        space = self._space
+        if free.bit_count() < sum(1 << dimension for dimension in space.allocator.dimensions(shape.size)):
             return None
-        for mobility in self.mobile.values():
-            delay = self.delay(mobility)
+        rested = [each for each in self.mobile.values() if self._rested(now, each)]
+        handovers = dict.fromkeys(rested, HANDOVER_SECONDS)
+        # A job that has only one machine keeps to it, and so is never entered again unasked.
+        spanning = {
+            each: self.delay(each.state)
+            for each in rested
+            if each.state and not space.is_bound(each.grant.shape) and self._spans_machines(each.grant)
+        }
+        for choices in (handovers, spanning):
             # A job that is about to end frees its nodes as soon, and for nothing.
-            if delay <= patience and now + 2 * delay < mobility.ends and self._rested(now, mobility.grant):
-                delays[mobility.grant] = delay
-        grants, tasks = self._tasks(list(delays))
-        if not tasks or not (plan := self.planner(allocator, free, tasks, shape.size)):
-            return None
-        places = self._places(grants, tasks, plan.targets)
-        seconds = max((delays[grant] for grant, _ in places), default=0.0)
-        return Room(self._space.placement(plan.granted, shape), places, seconds)
+            delays = {
+                each.grant: delay
+                for each, delay in choices.items()
+                if delay <= patience and now + 2 * delay < each.ends
+            }
+            grants, tasks = self._tasks(list(delays), anywhere=choices is spanning)
+            if tasks and (plan := self.planner(space.allocator, free, tasks, shape.size)):
+                places = self._places(grants, tasks, plan.targets)
+                seconds = max((delays[grant] for grant, _ in places), default=0.0)
+                return Room(space.placement(plan.granted, shape), places, seconds)
+        return None
 
     def compact(self, now: float) -> list[Move]:
-        grants, tasks = self._tasks([mobility.grant for mobility in self.mobile.values()])
+        grants, tasks = self._tasks([mobility.grant for mobility in self.mobile.values()], anywhere=False)
         targets = compaction(self._space.allocator, self._space.free, tasks)
-        return self.start(now, self._places(grants, tasks, targets), "compacting the cube")
+        return self.start(now, self._places(grants, tasks, targets), "compacting the cube", asked=True)
 
     def migrate(self, now: float, grant: Grant, to: str | None) -> Move:
-        space, job, held = self._space, grant.jobs[0], grant.placement.held
+        space, job, by_state = self._space, grant.jobs[0], self._has_state(grant)
         if to is None:
             # Free nodes are best, but a subcube that overlaps its own is better than a split.
             overlapping = (self._reach(grant) & ~(1 << node) for node in (grant.nodes[0], grant.nodes[-1]))
-            choices = filter(None, (self._relocate(grant, free, None) for free in (space.free, *overlapping)))
-            placement = min(choices, key=partial(self._harm, grant.placement), default=None)
+            choices = (self._relocate(grant, free, None, by_state) for free in (space.free, *overlapping))
+            placement = min(filter(None, choices), key=partial(self._harm, grant.placement), default=None)
             if placement is None:
-                raise Refused(f"no other place is free for job {job}; try again when more nodes are free")
-        else:
-            if obstacle := space.obstacle(grant.shape._replace(on=to), space.usable):
-                raise Refused(f"job {job} cannot move to {to}: {obstacle}")
-            if (placement := self._relocate(grant, self._reach(grant), to)) is None:
-                taken = space.region(to) & ~self._reach(grant)
+                where = "" if by_state or len(space.machines) == 1 else " on its machine"
                 raise Refused(
-                    f"job {job} cannot move to {to}: node {space.network.name(lowest(taken))} is in use; "
-                    "name a free subcube"
+                    f"no other place is free for job {job}{where}; try again when more nodes are free"
                 )
-            if placement.held == held:
+        else:
+            if obstacle := space.obstacle(grant.shape._replace(on=to, gpus=0), space.usable):
+                raise Refused(f"job {job} cannot move to {to}: {obstacle}")
+            if (placement := self._relocate(grant, self._reach(grant), to, by_state)) is None:
+                raise Refused(f"job {job} cannot move to {to}: {self._why_not(grant, to)}")
+            if placement.held == grant.placement.held:
                 raise Refused(f"job {job} is already on {to}; name another subcube")
-        return self.start(now, [(grant, placement)], "as asked")[0]
+        return self.start(now, [(grant, placement)], "as asked", asked=True)[0]
 
     def evacuate(self, now: float, drained: NodeSet) -> list[Move]:
-        """Move what can be moved off drained nodes."""
+        """Move what can be moved off drained nodes: within its machine if there is room."""
         moves = []
-        for grant, *_ in self.mobile.values():
+        for mobility in self.mobile.values():
+            grant = mobility.grant
             if not (nodes := grant.placement.held & drained) or not self._can_move(grant):
                 continue
-            if grant.failed_moves and not self._rested(now, grant):
+            if grant.failed_moves and not self._rested(now, mobility):
                 continue
-            if placement := self._relocate(grant, self._reach(grant), None):
+            relocate = partial(self._relocate, grant, self._reach(grant), None)
+            if placement := relocate(False) or (relocate(True) if self._has_state(grant) else None):
                 reason = f"draining node {self._space.network.name(lowest(nodes))}"
                 moves += self.start(now, [(grant, placement)], reason)
         return moves
 
-    def start(self, now: float, places: Places, reason: str, awaited: bool = False) -> list[Move]:
-        """Begin moves: one for each group of jobs that take each other's nodes."""
+    def start(
+        self, now: float, places: Places, reason: str, awaited: bool = False, asked: bool = False
+    ) -> list[Move]:
+        """Begin moves: one for each group of jobs that take each other's nodes.
+
+        A group goes by its state if it must, or if the user has `asked` and each of its jobs has one.
+        """
         groups: list[tuple[NodeSet, Places]] = []
         for grant, placement in places:
             nodes, group = grant.placement.held | placement.held, [(grant, placement)]
@@ -129,7 +156,9 @@ class Mover:
         moves = []
         for nodes, group in groups:
             transfers = tuple(Transfer(grant, grant.jobs[0], grant.nodes, to.nodes) for grant, to in group)
-            move = Move(next(self._ids), transfers, reason, awaited)
+            stay = all(self._space.on_same_machines(each.source, each.target) for each in transfers)
+            by_state = not stay or (asked and all(self._has_state(grant) for grant, _ in group))
+            move = Move(next(self._ids), transfers, reason, awaited, by_state)
             self.moves[move.id] = move, group
             self.moving |= nodes
             for transfer in transfers:
@@ -145,11 +174,11 @@ class Mover:
         for transfer in move.transfers:
             paths, size, pause = reports.get(transfer.job, ((), 0, 0.0))
             grant = transfer.grant
-            grant.failed_moves, grant.rests_until = 0, now + REST * max(pause, BASE_PAUSE)
+            grant.failed_moves, grant.rests_until = 0, now + REST * max(pause, BASE_PAUSE) * move.by_state
             if transfer.job in grant.jobs:
                 self._record(Moved(now, transfer.job, transfer.target, tuple(map(tuple, paths)), size, pause))
             # The pause of a small state is all overhead, and says nothing about the rate.
-            if size >= 1 << 20:
+            if move.by_state and size >= 1 << 20:
                 self._bytes = self._bytes / 2 + size
                 self._seconds = self._seconds / 2 + max(pause - BASE_PAUSE, pause / 2)
 
@@ -174,28 +203,48 @@ class Mover:
         self._space.promise("moves", self.moving)
         return move, places
 
-    def _rested(self, now: float, grant: Grant) -> bool:
-        if now < grant.rests_until:
-            self.wake_at = min(self.wake_at, grant.rests_until)
-        return now >= grant.rests_until
+    def _rested(self, now: float, mobility: Mobility) -> bool:
+        until = max(mobility.grant.rests_until, mobility.settled_at)
+        if now < until:
+            self.wake_at = min(self.wake_at, until)
+        return now >= until
 
     def _can_move(self, grant: Grant) -> bool:
-        return len(grant.jobs) == 1 and not grant.moving and not grant.shape.gpus
+        return len(grant.jobs) == 1 and not grant.moving
+
+    def _has_state(self, grant: Grant) -> bool:
+        """Whether a job can move by its state. What it keeps on a GPU could not go along."""
+        return self.mobile[grant.jobs[0]].state is not None and not grant.shape.gpus
+
+    def _spans_machines(self, grant: Grant) -> bool:
+        return not self._space.is_on_one_machine(grant.placement.held)
+
+    def _why_not(self, grant: Grant, to: str) -> str:
+        space = self._space
+        if not self._has_state(grant) and not space.place_alike(grant.nodes, space.region(to)):
+            why = "holds GPUs" if grant.shape.gpus else "is not inside hcrt.iterate"
+            return f"it {why}, so it cannot change machines; `hcrt nodes` shows each node's machine"
+        taken = space.region(to) & ~self._reach(grant)
+        return f"node {space.network.name(lowest(taken))} is in use; name a free subcube"
 
     def _reach(self, grant: Grant) -> NodeSet:
         return self._space.free | grant.placement.held & self._space.unpromised
 
-    def _tasks(self, grants: list[Grant]) -> tuple[list[Grant], list[Task]]:
-        """List the subcubes that a planner may move, and the grant of each. A job keeps to its machine."""
+    def _tasks(self, grants: list[Grant], anywhere: bool) -> tuple[list[Grant], list[Task]]:
+        """List the subcubes that a planner may move, and the grant of each."""
         space, owners, tasks = self._space, [], []
+        lent = node_set(node for grant in space.grants.values() if grant.borrowed for node in grant.nodes)
         for grant in grants:
-            held = grant.placement.held
-            if not self._can_move(grant) or space.is_bound(grant.shape) or held & ~space.unpromised:
+            pieces = grant.placement.pieces
+            if not self._can_move(grant) or grant.placement.held & (lent | ~space.unpromised):
                 continue
             # Planners place each piece by itself, which would part the neighbours of an embedding.
-            if len(grant.placement.pieces) == 1 or not self.mobile[grant.jobs[0]].embedded:
-                owners += [grant] * len(grant.placement.pieces)
-                tasks += [Task(piece, space.machine_around(held)) for piece in grant.placement.pieces]
+            if len(pieces) > 1 and self.mobile[grant.jobs[0]].embedded:
+                continue
+            for piece in pieces:
+                if anywhere or space.is_on_one_machine(subcube_set(piece)):
+                    owners.append(grant)
+                    tasks.append(Task(piece, -1 if anywhere else space.machine_around(subcube_set(piece))))
         return owners, tasks
 
     def _places(self, grants: list[Grant], tasks: list[Task], targets: dict[int, Subcube]) -> Places:
@@ -205,10 +254,14 @@ class Mover:
             for grant in dict.fromkeys(grants[index] for index in sorted(targets))
         ]
 
-    def _relocate(self, grant: Grant, free: NodeSet, on: str | None) -> Placement | None:
-        space, old = self._space, grant.placement
-        new = space.best(grant.shape._replace(on=on), free, ())
-        if new is None or space.is_bound(grant.shape):
+    def _relocate(self, grant: Grant, free: NodeSet, on: str | None, anywhere: bool) -> Placement | None:
+        space, old, shape = self._space, grant.placement, grant.shape._replace(on=on, gpus=0)
+        if not anywhere:
+            if self._spans_machines(grant):
+                return space.place_alike(old.nodes, free & (space.region(on) if on else free))
+            free &= space.machine_around(old.held)
+        new = space.best(shape, free, ())
+        if new is None or (anywhere and space.is_bound(shape)):
             return new
         # With other pieces there is no mapping to follow, and the ranks take their nodes as at a start.
         alike = [piece.dimension for piece in old.pieces] == [piece.dimension for piece in new.pieces]

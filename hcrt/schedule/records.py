@@ -41,6 +41,7 @@ class Options(Struct, frozen=True, omit_defaults=True, gc=False):
     stderr: str | None = None
     outputs: tuple[str, ...] = ()  # Files that the job must leave.
     cache: bool = False
+    grace: float = 10.0  # Seconds from SIGTERM to SIGKILL at a time limit, a cancel or a stop.
 
 
 class Command(Struct, frozen=True, tag="command", tag_field="kind", gc=False):
@@ -160,6 +161,7 @@ class Requeued(Event):
     # What ended the attempt. Only a failure spends a retry, and "reopened" starts the count again.
     # So does "changed": after an edit of the job file, all that the job has done so far is void.
     cause: Literal["failure", "node", "interrupted", "reopened", "changed"]
+    restart: bool = False  # The job's checkpoints no longer count.
 
 
 class Moving(Event):

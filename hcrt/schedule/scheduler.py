@@ -16,7 +16,7 @@ from hcrt.schedule.dependencies import Dependencies, dependents
 from hcrt.schedule.dispatcher import Dispatcher
 from hcrt.schedule.health import Health
 from hcrt.schedule.loans import Loans
-from hcrt.schedule.mover import Mobility, Mover, Reports
+from hcrt.schedule.mover import FIRST_REST, LoopState, Mobility, Mover, Reports
 from hcrt.schedule.queue import Queue
 from hcrt.schedule.records import (
     Call,
@@ -153,7 +153,7 @@ class Scheduler:
         self._admit(now, self._jobs[job])
         return job
 
-    def reopen_failed(self, now: float) -> None:
+    def reopen_failed(self, now: float, restart: bool = False) -> None:
         """Queue again the jobs that failed, timed out or were skipped. Calls have lost their pickles."""
         jobs = [
             job
@@ -162,7 +162,7 @@ class Scheduler:
             and not (isinstance(job.task, Call) or job.removed)
         ]
         for job in jobs:
-            self.record(Requeued(now, job.id, "", "reopened"))
+            self.record(Requeued(now, job.id, "", "reopened", restart))
         options = {job.id: job.options for job in self._jobs.values() if not job.removed}
         for waiter, awaited in dependents(options, [job.id for job in jobs]):
             if self._jobs[waiter].state == "done" and not isinstance(self._jobs[waiter].task, Call):
@@ -213,10 +213,8 @@ class Scheduler:
         if (state := self._jobs[job].state) != "running":
             raise Refused(f"job {job} is {state}, and only a running job can move")
         grant = self._granted[job]
-        if grant.shape.gpus:
-            raise Refused(f"job {job} holds GPUs, and such a job stays where it is")
         if job not in self.mover.mobile or len(grant.jobs) > 1:
-            raise Refused(f"job {job} cannot move: only a job that is inside hcrt.iterate can")
+            raise Refused(f"job {job} is just starting or ending, and cannot move now")
         self._changed = True
         return self.mover.migrate(now, grant, to)
 
@@ -277,7 +275,9 @@ class Scheduler:
                     self._enqueue(now, self._jobs[job])
             self._queue.shrink_batches(grant)
 
-    def release(self, now: float, grant_id: int, reason: str = "it was interrupted") -> None:
+    def release(
+        self, now: float, grant_id: int, reason: str = "it was interrupted", restart: bool = False
+    ) -> None:
         """Nothing runs on a grant's nodes any more. A job that it cut short is queued again, for `reason`."""
         if not (grant := self._space.grants.get(grant_id)):
             return
@@ -285,7 +285,7 @@ class Scheduler:
             if self._granted.get(job) is grant:
                 self._leave(grant, job)
                 if self._jobs[job].state != "queued":
-                    self.record(Requeued(now, job, reason, "interrupted"))
+                    self.record(Requeued(now, job, reason, "interrupted", restart))
             if self._jobs[job].state == "queued" and job not in self._withheld:
                 self._admit(now, self._jobs[job])
         self._space.release(grant)
@@ -317,14 +317,15 @@ class Scheduler:
         self,
         now: float,
         job: int,
-        state_bytes: int,
-        step_seconds: float,
-        seconds_left: float | None,
+        state: LoopState | None = None,
+        seconds_left: float | None = None,
         embedded: bool = False,
     ) -> None:
-        if job in self.run_state.running and not (grant := self._granted[job]).borrowed:
+        """A running job has its grant to itself, and so can move. With a `state` it is inside `iterate`."""
+        if (entry := self.run_state.running.get(job)) and not (grant := self._granted[job]).borrowed:
             ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
-            self.mover.mobile[job] = Mobility(grant, state_bytes, step_seconds, ends, embedded)
+            settled_at = now if state else (entry.started or 0) + FIRST_REST
+            self.mover.mobile[job] = Mobility(grant, state, ends, embedded, settled_at)
             self._changed = True
 
     def pinned(self, job: int) -> None:

@@ -1,6 +1,7 @@
 """Replay a job log through the scheduler, on a clock of its own.
 
-A job runs for exactly its logged time, wherever it is placed. A move stops it for `move_cost` seconds.
+A job runs for exactly its logged time, wherever it is placed. A move to another machine stops it for
+`move_cost` seconds, and one within a machine does not stop it.
 """
 
 import random
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from hcrt.errors import Refused
 from hcrt.schedule.commands import Grant, Move, Start
-from hcrt.schedule.mover import BASE_PAUSE, FIRST_RATE, Planner
+from hcrt.schedule.mover import BASE_PAUSE, FIRST_RATE, HANDOVER_SECONDS, LoopState, Planner
 from hcrt.schedule.planner import least_movement
 from hcrt.schedule.records import Command, Launched, Options, Record, Site
 from hcrt.schedule.scheduler import Scheduler
@@ -35,10 +36,12 @@ class LoggedJob(NamedTuple):
 class Scenario(Struct, frozen=True):
     allocator: str = "auto"
     queue: str = "backfill"
-    movable: float = 0.0  # The share of the jobs that can move.
+    movable: float = 0.0  # The share of the jobs that use `iterate`, and so can change machines.
     arrival_scale: float = 1.0  # Multiplies the time between submissions.
     move_cost: float = 1.0
     planner: Planner = least_movement
+    machine_size: int | None = None  # None: one machine has all the nodes.
+    moves: bool = True
 
 
 class Simulated(Struct):
@@ -64,14 +67,15 @@ def simulate(
 
 class _Simulation:
     def __init__(self, network: Network, scenario: Scenario) -> None:
-        sites = [Site(node, "simulated") for node in network.nodes]
+        size = scenario.machine_size or network.size
+        sites = [Site(node, f"simulated-{at // size}") for at, node in enumerate(network.nodes)]
         launched = Launched(0.0, network.spec, scenario.allocator, scenario.queue, sites)
         self._scheduler = Scheduler(RunState(), launched)
         self._scheduler.mover.planner = scenario.planner
         self._network = network
         self._scenario = scenario
         # The state that the scheduler expects to take just as long to move.
-        self._state_bytes = int(max(scenario.move_cost - BASE_PAUSE, 0) * FIRST_RATE)
+        self._state = LoopState(int(max(scenario.move_cost - BASE_PAUSE, 0) * FIRST_RATE), 0.0)
         self._outcome = Simulated()
         self._logged: dict[int, LoggedJob] = {}
         self._movable: set[int] = set()
@@ -141,8 +145,10 @@ class _Simulation:
     def _end_at(self, now: float, ends: float, job: int, grant: Grant) -> None:
         self._running[job] = grant, ends
         heappush(self._endings, (ends, job))
-        if job in self._movable:
-            self._scheduler.movable(now, job, self._state_bytes, 0.0, ends - now)
+        if self._scenario.moves:
+            # Only a loop tells the scheduler how long it has left.
+            loop = (self._state, ends - now) if job in self._movable else (None, None)
+            self._scheduler.movable(now, job, *loop)
 
     def _end(self, now: float, job: int) -> None:
         if job in self._running and self._running[job][1] == now:
@@ -152,14 +158,15 @@ class _Simulation:
 
     def _move(self, now: float, move: Move) -> None:
         cost = self._scenario.move_cost
-        heappush(self._landings, (now + cost, move.id, move))
+        heappush(self._landings, (now + (cost if move.by_state else HANDOVER_SECONDS), move.id, move))
         for transfer in move.transfers:
-            self._end_at(now, self._running[transfer.job][1] + cost, transfer.job, transfer.grant)
+            if move.by_state:
+                self._end_at(now, self._running[transfer.job][1] + cost, transfer.job, transfer.grant)
             self._outcome.migrations += 1
             self._outcome.modules_moved += sum(map(int.__ne__, transfer.source, transfer.target))
 
     def _land(self, now: float, move: Move) -> None:
-        report = ((), self._state_bytes, self._scenario.move_cost)
+        report = ((), self._state.size, self._scenario.move_cost) if move.by_state else ((), 0, 0.0)
         self._scheduler.moved(now, move.id, {transfer.job: report for transfer in move.transfers})
 
     def _sum_up(self, makespan: float) -> Simulated:

@@ -1,6 +1,7 @@
 """The nodes and GPUs of a launch: which are in use, and where a job of some shape would go."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
@@ -59,36 +60,29 @@ class Space:
         self._refresh()
 
     def hold(self, grant: Grant) -> None:
-        held = grant.placement.held
         self.grants[grant.id] = grant
         insort(self.endings, (grant.ends, grant.id))
-        self.busy |= held
-        self.free &= ~held
-        if grant.ends == inf:
-            self.unlimited |= held
+        self._occupy(grant)
         if grant.shape.gpus:
             grant.gpus = tuple(self._take_gpus(at, grant.shape.gpus) for at in self._rank_machines(grant))
         else:
             grant.gpus = ((),) * grant.shape.ranks
 
     def release(self, grant: Grant) -> None:
-        held = grant.placement.held
         del self.grants[grant.id]
         del self.endings[bisect_left(self.endings, (grant.ends, grant.id))]
-        self.busy ^= held
-        self.unlimited &= self.busy
-        self.free |= held & self.unpromised
+        self._vacate(grant)
         if grant.shape.gpus:
             for machine, names in zip(self._rank_machines(grant), grant.gpus, strict=True):
                 self._free_gpus[machine].update(names)
 
     def shift(self, places: list[tuple[Grant, Placement]]) -> None:
-        """Give grants new nodes, all at once."""
+        """Give grants new nodes, all at once. A rank that has GPUs stays on its machine, and keeps them."""
         for grant, _ in places:
-            self.release(grant)
+            self._vacate(grant)
         for grant, placement in places:
             grant.placement = placement
-            self.hold(grant)
+            self._occupy(grant)
 
     def free_gpus(self, released: Iterable[Grant] = ()) -> GpuCounts:
         """Count the GPUs that are free, or would be without some grants."""
@@ -102,6 +96,21 @@ class Space:
         """Return the machine that holds all these nodes, or else every node."""
         machine = self.machines[self._machine_of[nodes.bit_length() - 1]]
         return self.present if nodes & ~machine else machine
+
+    def is_on_one_machine(self, nodes: NodeSet) -> bool:
+        return not nodes & ~self.machines[self._machine_of[nodes.bit_length() - 1]]
+
+    def on_same_machines(self, nodes: Sequence[int], others: Sequence[int]) -> bool:
+        return all(self._machine_of[a] == self._machine_of[b] for a, b in zip(nodes, others, strict=True))
+
+    def place_alike(self, nodes: Sequence[int], free: NodeSet) -> Placement | None:
+        """Find each of these nodes a free one on its own machine."""
+        found: dict[int, Iterator[int]] = {}
+        for at, count in Counter(map(self._machine_of.__getitem__, nodes)).items():
+            if not (pieces := self._exact.split(free & self.machines[at], count)):
+                return None
+            found[at] = (node for piece in pieces for node in piece.nodes)
+        return self._placement_on(tuple(next(found[self._machine_of[node]]) for node in nodes))
 
     def region(self, on: str) -> NodeSet:
         return subcube_set(self.network.parse_subcube(on))
@@ -185,6 +194,19 @@ class Space:
             f"machines have {sum(map(len, self._gpus))} in all and at most {max(map(len, self._gpus))} each; "
             "ask for fewer, or launch where there are more"
         )
+
+    def _occupy(self, grant: Grant) -> None:
+        held = grant.placement.held
+        self.busy |= held
+        self.free &= ~held
+        if grant.ends == inf:
+            self.unlimited |= held
+
+    def _vacate(self, grant: Grant) -> None:
+        held = grant.placement.held
+        self.busy ^= held
+        self.unlimited &= self.busy
+        self.free |= held & self.unpromised
 
     def _refresh(self) -> None:
         self.unpromised = self.usable

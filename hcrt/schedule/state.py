@@ -297,6 +297,8 @@ class RunState:
             self._awaited.clear()
             if record.cause == "changed":
                 job.checkpoint, job.outdated = None, True
+        if record.restart:
+            job.checkpoint = None
         job.state, job.note, job.nodes, job.started = "queued", record.reason, (), None
 
     def _on_moving(self, record: Moving) -> None:

@@ -1,7 +1,7 @@
 """What a machine's agent exchanges with the launch's owner, with its ranks and with its template.
 
-The agent also takes `Spawn`, `Terminate`, `BarrierOut` and `Drop` from a node as the host sent them, and
-gives it `Joined`, `BarrierIn`, `Failed` and `Crowded` to pass on to the host.
+The agent also takes `Spawn`, `Terminate`, `BarrierOut`, `Detach`, `Forget` and `Drop` from a node as the host
+sent them, and gives it `Joined`, `BarrierIn`, `Failed` and `Crowded` to pass on to the host.
 """
 
 from typing import NamedTuple
@@ -46,6 +46,20 @@ class Attached(Message):
     world: str
     pid: int
     tag: int
+
+
+class Released(Message):
+    """To a node: the answer to `Detach`. What else the agent has to say of the worker waits for a `Claim`."""
+
+    crew: int
+
+
+class Claim(Message):
+    """From a node that takes over a detached worker. It is answered with `Attached`."""
+
+    crew: int
+    rank: int
+    nodes: tuple[int, ...]  # Those whose CPUs the worker is to use.
 
 
 class Remark(Message):

@@ -1,5 +1,6 @@
 """Typed messages, with blobs, over a Unix stream socket."""
 
+import os
 import socket
 import struct
 from array import array
@@ -20,6 +21,13 @@ _ROOM_FOR_DESCRIPTORS = socket.CMSG_LEN(4 * _MOST_DESCRIPTORS)
 _CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 encode = msgspec.msgpack.Encoder().encode
+
+
+class Remainder(msgspec.Struct, array_like=True):
+    """What one end of a channel has half read and not yet written, each with the contents of its blobs."""
+
+    received: tuple[bytes, list[bytes]]
+    unsent: list[tuple[bytes, list[bytes]]]
 
 
 class Channel:
@@ -142,6 +150,19 @@ class LoopChannel(Channel):
             self._unsent.clear()
             while self._descriptors:
                 Blob(self._descriptors.pop(), 0)  # Closes it.
+
+    def detach(self) -> Remainder:
+        """Close this end, and return what another process needs to `resume` it on the same socket."""
+        received = [bytes(Blob(os.dup(fd), os.fstat(fd).st_size).view) for fd in self._descriptors]
+        unsent = [(bytes(data), [bytes(blob.view) for blob in blobs]) for data, blobs in self._unsent]
+        self.close()
+        return Remainder((bytes(self._buffer), received), unsent)
+
+    def resume(self, remainder: Remainder) -> None:
+        self._buffer += remainder.received[0]
+        self._descriptors.extend(Blob.of(content).release() for content in remainder.received[1])
+        for data, contents in remainder.unsent:
+            self._write(data, list(map(Blob.of, contents)))
 
     def _write(self, data: bytes, blobs: Sequence[Blob] = ()) -> None:
         if self.closed:

@@ -113,6 +113,30 @@ class Restore(ModuleMessage):
     """The blob with this is the state to go on from."""
 
 
+class Detach(ModuleMessage):
+    """Give the running worker back to the agent, and send the module's record to this node."""
+
+    move: int
+    node: int
+
+
+class Attach(ModuleMessage):
+    """Take over a worker that was detached in this move. The node has its record."""
+
+    move: int
+    rank: int
+    own: tuple[int, ...]  # The nodes whose CPUs it is to use.
+    nodes: tuple[int, ...]  # Those of the job's ranks, for `here()`.
+
+
+class Forget(ModuleMessage):
+    """Drop a copy of a module's record. With `kill`, also end the worker if it is still detached."""
+
+    move: int
+    rank: int
+    kill: bool = False
+
+
 class Hold(Message):
     """Have the agent keep this blob until `Drop`, and broadcast it to the members, one on each machine."""
 
@@ -167,6 +191,9 @@ NodeCommand = (
     | Prepare
     | Save
     | Restore
+    | Detach
+    | Attach
+    | Forget
     | Hold
     | Drop
     | NodeNews
@@ -280,6 +307,19 @@ class Obstacle(ModuleMessage):
     reason: str  # What follows "rank 3 " in a sentence.
 
 
+class Detached(ModuleMessage):
+    """The module's record has reached its target, unless there is an error."""
+
+    move: int
+    size: int
+    path: tuple[int, ...] = ()
+    error: str = ""
+
+
+class Reattached(ModuleMessage):
+    move: int
+
+
 class Want(Message):
     """A share has not come over the fabric."""
 
@@ -324,6 +364,8 @@ NodeEvent = (
     | Waiting
     | Prepared
     | Restored
+    | Detached
+    | Reattached
     | Obstacle
     | Want
     | Crowded

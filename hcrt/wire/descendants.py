@@ -9,7 +9,7 @@ import fcntl
 import os
 import resource
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 _RLIMIT_LOCKS, _F_SETSIG = 10, 10  # On every architecture.
 
@@ -37,6 +37,13 @@ def tagged(tag: int, among: Iterable[int] | None = None) -> list[int]:
     return found
 
 
+def outside(group: int, pids: Iterable[int]) -> Iterator[int]:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(pid) != group:
+                yield pid
+
+
 def children() -> list[int]:
     with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
         return list(map(int, file.readall().split()))
@@ -46,6 +53,22 @@ def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def rebind(pids: Iterable[int], old: Sequence[int], new: Sequence[int]) -> None:
+    """Take every thread of these processes from one set of CPUs to another.
+
+    A thread that has bound itself to a part of the old set gets the like part of the new one.
+    """
+    places = {cpu: at for at, cpu in enumerate(old)}
+    for pid in pids:
+        with contextlib.suppress(OSError):  # It has ended.
+            for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+                with contextlib.suppress(OSError):
+                    if (cpus := os.sched_getaffinity(thread)) == places.keys():
+                        os.sched_setaffinity(thread, new)
+                    elif cpus < places.keys():
+                        os.sched_setaffinity(thread, {new[places[cpu] % len(new)] for cpu in cpus})
 
 
 def tie(lifeline: int, group: int) -> None:

@@ -96,7 +96,7 @@ class Located(ForNode):
     error: str = ""
 
 
-class Bequest(ForHost, ForNode):
+class Undelivered(ForHost, ForNode, tag="Bequest"):  # Run directories hold it, and `Post`, under these tags.
     """What a rank that has ended sent to a rank of another job, and that one has not taken.
 
     The host keeps a copy, and hands it to another node if the first goes down or the receiver starts again.
@@ -135,5 +135,5 @@ class Answer(ForNode):
 
 
 ForWorker = Mail | Posted | Cleared | Answer
-MailCommand = Located | Bequest | ForWorker
-MailEvent = Locate | Post | Taken | Bequest | Lookup | Stalled
+MailCommand = Located | Undelivered | ForWorker
+MailEvent = Locate | Post | Taken | Undelivered | Lookup | Stalled

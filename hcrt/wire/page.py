@@ -1,6 +1,7 @@
 """A few integers that a worker and its node share, so that each knows without being woken."""
 
 import mmap
+import os
 
 JOB = 0  # The last job that the worker began.
 SINCE = 1  # When it began, in monotonic nanoseconds; 0 once it has returned.
@@ -13,8 +14,9 @@ STATE_BYTES = 7
 PRELUDE = 8  # Nanoseconds that the job has spent outside its loops, which a move spends again.
 EMBEDDED = 9  # The last job that called `hcrt.net.embed`.
 ENDING = 10  # Set by the node before it signals the worker to end, so that other SIGTERMs can be told apart.
+NODES_VERSION = 11  # Of the text behind the integers: 0 until the module has moved, and odd while it changes.
 
-SIZE = 88
+SIZE = 96
 
 
 def private_page(job: int) -> memoryview:
@@ -26,3 +28,19 @@ def private_page(job: int) -> memoryview:
 
 def map_page(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, SIZE)).cast("q")
+
+
+def write_nodes(fd: int, page: memoryview, names: str) -> None:
+    """Tell a worker where its job now is, in the form of HCRT_NODES."""
+    page[NODES_VERSION] += 1
+    os.ftruncate(fd, SIZE + os.pwrite(fd, names.encode(), SIZE))
+    page[NODES_VERSION] += 1
+
+
+def read_nodes(fd: int, page: memoryview) -> str:
+    """Return what `write_nodes` has last written, if anything."""
+    while version := page[NODES_VERSION]:
+        names = os.pread(fd, os.fstat(fd).st_size, SIZE)
+        if version % 2 == 0 and version == page[NODES_VERSION]:
+            return names.decode()
+    return ""

@@ -30,6 +30,7 @@ class Settings(Message):
     path: tuple[str, ...] = ()  # Where to find the `preload` modules.
     ranks: tuple[int, ...] = ()  # For each of the launcher's processes, if that is not one.
     reopen_failed: bool = False
+    restart: bool = False  # Those jobs start from their beginning, and not from their checkpoints.
     temporary: bool = False  # The run directory is deleted when the launch ends.
     umask: int = 0o022  # The owner's, like the limits: for jobs whose context names none.
     limits: dict[str, int] = {}

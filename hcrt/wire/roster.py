@@ -43,6 +43,11 @@ class Roster:
     def member(self, node: int) -> Member:
         return self.members[self.ranks[node]]
 
+    def cpus(self, nodes: Sequence[int]) -> list[int]:
+        """Return the CPUs of those of these nodes that are on the first one's machine."""
+        members = list(map(self.member, nodes))
+        return sorted({cpu for each in members if each.machine == members[0].machine for cpu in each.cpus})
+
     def first_on_each_machine(self, nodes: Iterable[int]) -> list[int]:
         firsts: dict[str, int] = {}
         for node in nodes:

@@ -1,6 +1,7 @@
 """Where a job finds itself."""
 
 import os
+import sys
 from typing import NamedTuple
 
 
@@ -19,7 +20,7 @@ def here() -> Here:
     env = os.environ
     if "HCRT_JOB" not in env:
         return Here(None, int(env.get("PMI_RANK", 0)), int(env.get("PMI_SIZE", 1)), "", (), 1, False)
-    rank, nodes = int(env["HCRT_RANK"]), tuple(env["HCRT_NODES"].split(","))
+    rank, nodes = int(env["HCRT_RANK"]), tuple((_after_a_move() or env["HCRT_NODES"]).split(","))
     return Here(
         int(env["HCRT_JOB"]),
         rank,
@@ -29,3 +30,9 @@ def here() -> Here:
         int(env["HCRT_ATTEMPT"]),
         env["HCRT_RESUMED"] == "1",
     )
+
+
+def _after_a_move() -> str:
+    """Return the job's nodes if this process has changed nodes, and is one that hcrt can tell."""
+    link = sys.modules.get("hcrt.worker.link")  # Any other process is spared the import.
+    return link.current.moved_to() if link and link.current else ""

@@ -30,10 +30,21 @@ class Worker:
     def __init__(self, team, rank, node):
         self.team, self.rank, self.node = team, rank, node
         self.alive, self.spool, self.jobs, self.hold, self.state = True, b"", None, None, None
+        self.withheld = None  # While it is detached, what it has to say.
 
     def tell(self, kind, *fields, blobs=(), **named):
-        if self.alive:
+        if self.alive and self.withheld is not None:
+            self.withheld.append((kind(self.team.id, *fields, **named), blobs))
+        elif self.alive:
             self.team.world.to_host(self.node, kind(self.team.id, *fields, **named), blobs)
+
+    def attach(self, node, move):
+        world, self.node, withheld, self.withheld = self.team.world, node, self.withheld, None
+        assert (node, self.team.id) not in world.workers
+        if self.alive:
+            world.workers[node, self.team.id] = self
+        for message, blobs in [(wire.Reattached(self.team.id, move), ()), *withheld]:
+            world.to_host(node, message, blobs)
 
     def report(self, **fields):
         team, spooled, self.spool = self.team, self.spool, b""
@@ -84,6 +95,13 @@ class Worker:
                 self.hold = message
                 team.pause()
                 self.tell(wire.Position, message.pause, max(message.point, 1 + self.rank % 2), True)
+            case wire.Detach():
+                del world.workers[self.node, team.id]
+                world.detached[team.id, self.rank], self.withheld, self.move = self, [], message.move
+                error = "could not send its record" if world.befalls("cut link") else ""
+                if not world.befalls("stalled fabric"):
+                    answer = wire.Detached(team.id, message.move, 1, (self.node, message.node), error)
+                    world.after(world.delay(), world.to_host, self.node, answer)
             case wire.Prepare():
                 self.tell(wire.Prepared)
             case wire.Save() if world.befalls("unpicklable"):
@@ -204,6 +222,7 @@ class World:
         self.life = LifeCycle(core.Core(self.scheduler, lambda job: 0))
         self.now = self.stalled_until = 0.0
         self.work, self.workers, self.checkpoints, self.results = {}, {}, {}, {}
+        self.detached = {}  # By crew and rank.
         self.entered, self.going = Counter(), defaultdict(set)
         self.records, self.phases, self.dead, self.moves_ended = [], set(), set(), Counter()
         self._agenda, self._order, self._arrival = [], itertools.count(), defaultdict(float)
@@ -236,13 +255,24 @@ class World:
         self.dead.add(node)
         for worker in [worker for (place, _), worker in self.workers.items() if place == node]:
             worker.vanish()
+        for key in [key for key, worker in self.detached.items() if worker.node == node]:
+            self.detached.pop(key).vanish()
         self._in_order(("up", node), self.in_host, self.step, core.NodeLost(node, "it died", True))
 
     def to_host(self, node, message, blobs=()):
         self._in_order(("up", node), self.in_host, self.step, core.FromNode(node, message, blobs))
 
     def deliver(self, node, message, blobs=()):
-        if worker := self.workers.get((node, message.crew)):
+        if node in self.dead:
+            return
+        if isinstance(message, wire.Attach):
+            if worker := self.detached.pop((message.crew, message.rank), None):
+                worker.attach(node, message.move)
+        elif isinstance(message, wire.Forget):
+            worker = self.detached.get((message.crew, message.rank))
+            if message.kill and worker and worker.move == message.move:
+                self.detached.pop((message.crew, message.rank)).vanish()
+        elif worker := self.workers.get((node, message.crew)):
             worker.obey(message, blobs)
 
     def _in_order(self, channel, action, *args):
@@ -284,8 +314,6 @@ class World:
                     self.after(
                         self.delay(), self.in_host, self.step, core.CheckpointWritten(grant, job, step)
                     )
-                case core.DiscardCheckpoints():
-                    self.checkpoints.pop(command.job, None)
                 case core.MoveEnded():
                     self.moves_ended[command.move] += 1
         self.phases.update(run.phase for run in self.life.runs.values())
@@ -301,7 +329,9 @@ class World:
         while not self.life.core.stopping and (planned := self.scheduler.plan(self.now)):
             for command in planned:
                 if isinstance(command, Start):
-                    command = core.Granted(command.grant, self.checkpoints.get(command.grant.jobs[0], ()))
+                    job = self.run_state.jobs[command.grant.jobs[0]]
+                    states = () if job.checkpoint is None else self.checkpoints[job.id]
+                    command = core.Granted(command.grant, states)
                 self.step(command)
         self.records += self.scheduler.take_records()
 

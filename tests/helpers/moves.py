@@ -67,13 +67,13 @@ class Stage:
         self.await_movable(job)
         return job
 
-    def pin(self, on):
+    def occupy(self, on):
         job = self.submit(on, await_file, self.folder / "end")
         until(job.running)
         return job
 
     def await_movable(self, job):
-        """Only of a job that can move does the host look at the destination."""
+        """The host looks at a destination once a new job has reached its loop, or has had its time to."""
 
         def looks():
             with pytest.raises(hcrt.Refused) as refusal:

@@ -3,6 +3,7 @@
 import json
 
 from hcrt.schedule.commands import Move, Start
+from hcrt.schedule.mover import LoopState
 from hcrt.schedule.records import Call, Command, Launched, Options, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import RunState
@@ -66,7 +67,7 @@ class Bench:
     def start_on(self, subcube, movable=True, state_bytes=0, step_seconds=0.001, seconds_left=None):
         job = self.start(1 << subcube.count("*"), on=subcube)
         if movable:
-            self.core.movable(self.now, job, state_bytes, step_seconds, seconds_left)
+            self.core.movable(self.now, job, LoopState(state_bytes, step_seconds), seconds_left)
         return job
 
     def finish(self, job, state="done", reason=""):

@@ -46,14 +46,15 @@ class Checkpoint:
         self.abort(self._pause.why_late())
 
     def abort(self, why: str) -> None:
-        self._run.saved_at = self._core.steady
-        self._run.note(NO_CHECKPOINT + why)
+        if self._run.job and self._run.job.state == "running":  # After a move, it is tried again at once.
+            self._run.saved_at = self._core.steady
+            self._run.note(NO_CHECKPOINT + why)
         self._end()
 
     def _end(self) -> None:
         self._run.detour = None
         if self._core.stopping:  # The job stays at its step, since any further one would be repeated.
-            self._run.stop("the launch is stopping")
+            self._run.stop_gently("the launch is stopping")
         else:
             self._pause.end()
 

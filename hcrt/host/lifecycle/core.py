@@ -49,6 +49,7 @@ class CheckpointWritten(Struct):
 class Shutdown(Struct):
     """The launch is stopping. With `checkpoint`, a job that can be resumed saves its state first."""
 
+    reason: str
     checkpoint: bool
 
 
@@ -127,10 +128,6 @@ class WriteCheckpoint(Struct):
     states: Sequence[Blob]
 
 
-class DiscardCheckpoints(Struct):
-    job: int
-
-
 class MoveEnded(Struct):
     move: int
     why: str  # Why the jobs stayed, or nothing if they moved.
@@ -147,7 +144,6 @@ Effect = (
     | KeepResult
     | StoreResult
     | WriteCheckpoint
-    | DiscardCheckpoints
     | MoveEnded
 )
 
@@ -169,7 +165,7 @@ class Core:
         self.steady = 0.0  # For deadlines: this clock is never set.
         self.wake_at = inf
         self.commands: list[Effect] = []
-        self.stopping = False
+        self.stopping = ""  # Why the launch is stopping, once it is.
         self.writing = 0  # Checkpoints that are on their way to the disk.
         self.serials = itertools.count(1)
 

@@ -15,9 +15,11 @@ from hcrt.wire.control import (
     BarrierIn,
     BarrierOut,
     Failed,
+    Forget,
     Gone,
     ModuleMessage,
     Output,
+    Reattached,
     Recall,
     Report,
     Terminate,
@@ -43,6 +45,10 @@ class Crew:
         self.present = {node: rank for rank, node in enumerate(nodes)}  # The workers that have not gone.
         self.at_barrier: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
         self.unanswered: Counter[int] = Counter()  # The `Recall`s of each node that owes an answer.
+        self.is_detached = False
+        self.left: dict[
+            int, tuple[int, int]
+        ] = {}  # By rank, until it is attached again: its move and old node.
         self._core = core
 
     def send(self, message: ModuleMessage) -> None:
@@ -52,11 +58,17 @@ class Crew:
         self.unanswered.update(self.present.keys())
         self.send(Recall(self.id))
 
-    def terminate(self, why: str, number: int = signal.SIGTERM) -> None:
+    def terminate(self, why: str, number: int = signal.SIGTERM, grace: float | None = None) -> None:
         if not self.terminated:
             self.terminated = True
             _log.log(logging.INFO if self.key else logging.DEBUG, "crew %d is retired: %s", self.id, why)
-            self.send(Terminate(self.id, number))
+            self.send(Terminate(self.id, number) if grace is None else Terminate(self.id, number, grace))
+
+    def relocate(self, move: int, nodes: Sequence[int]) -> None:
+        self.left = {rank: (move, node) for node, rank in self.present.items() if nodes[rank] != node}
+        self.present = {nodes[rank]: rank for rank in self.present.values()}
+        self.nodes = nodes
+        self.key = None  # Its variables still name the old nodes, which a later job could tell.
 
 
 class Crews:
@@ -132,8 +144,12 @@ class Crews:
             case Output() if message.job:
                 self._core.commands.append(AppendLog(message.job, message.lines))
             case BarrierIn():
-                self._reach_barrier(crew, rank, message.values)
+                crew.at_barrier[rank] = message.values
+                self.pass_barrier(crew)
+            case Reattached():
+                self._clear_old_node(crew, rank)
             case Gone():
+                self._clear_old_node(crew, rank)
                 del crew.present[node], crew.unanswered[node]
                 if not crew.present:
                     del self.all[crew.id]
@@ -149,12 +165,18 @@ class Crews:
         self.handle(node, Gone(crew.id, True), ())
         self._core.commands.append(Send([node], Terminate(crew.id, signal.SIGKILL)))  # For when it wakes.
 
-    def _reach_barrier(self, crew: Crew, rank: int, values: dict[str, str]) -> None:
-        crew.at_barrier[rank] = values
-        if len(crew.at_barrier) == len(crew.nodes):
+    def pass_barrier(self, crew: Crew) -> None:
+        """End the PMI barrier if all ranks are at it. Each machine's agent is told once, by way of a node."""
+        if len(crew.at_barrier) == len(crew.nodes) and not crew.is_detached:
             values = {key: value for put in crew.at_barrier.values() for key, value in put.items()}
-            crew.send(BarrierOut(crew.id, values))
+            firsts = {self._machine[node]: node for node in reversed(crew.nodes)}
+            self._core.commands.append(Send(list(firsts.values()), BarrierOut(crew.id, values)))
             crew.at_barrier.clear()
+
+    def _clear_old_node(self, crew: Crew, rank: int) -> None:
+        if rank in crew.left:
+            move, node = crew.left.pop(rank)
+            self._core.commands.append(Send([node], Forget(crew.id, move, rank, kill=True)))
 
     def _start(
         self,

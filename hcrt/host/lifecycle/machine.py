@@ -23,6 +23,7 @@ from hcrt.host.lifecycle.core import (
     Tick,
 )
 from hcrt.host.lifecycle.crews import Crews
+from hcrt.host.lifecycle.handover import Handover
 from hcrt.host.lifecycle.moves import StateMove
 from hcrt.host.lifecycle.run import Run
 from hcrt.schedule.commands import Halt, Move
@@ -62,6 +63,7 @@ class LifeCycle:
             case CheckpointWritten():
                 checkpoints.written(core, self.runs.get(event.grant), event)
             case Shutdown():
+                core.stopping = event.reason
                 self._shut_down(event.checkpoint)
         commands, core.commands = core.commands, []
         return commands
@@ -89,16 +91,17 @@ class LifeCycle:
 
     def _move(self, move: Move) -> None:
         core = self.core
-        runs = [run for transfer in move.transfers if (run := self.run_of(transfer.job)) and run.can_pause]
+        found = (self.run_of(transfer.job) for transfer in move.transfers)
+        runs = [run for run in found if run and (run.can_pause if move.by_state else run.is_alone)]
         if len(runs) < len(move.transfers):
-            why = "the job has left its loop"
+            why = "the job has left its loop" if move.by_state else "the job ended first"
             core.scheduler.move_failed(core.now, move.id, why)
             core.commands.append(MoveEnded(move.id, why))
             return
         for run in runs:
             if run.detour:
                 run.detour.abort("it is being moved")
-        StateMove(core, self.crews, move, runs)
+        (StateMove if move.by_state else Handover)(core, self.crews, move, runs)
 
     def _lose(self, lost: NodeLost) -> None:
         scheduler, node = self.core.scheduler, lost.node
@@ -109,17 +112,20 @@ class LifeCycle:
         for grant in scheduler.node_down(self.core.now, node, lost.reason, lost.for_good):
             if grant.id in self.runs:
                 self.runs[grant.id].stop(why)
+        for run in self.runs.values():  # A worker that has yet to be attached dies with its old node.
+            if run.crew.left and any(old == node for _, old in run.crew.left.values()):
+                run.stop(why)
         for crew in [crew for crew in self.crews.all.values() if node in crew.present]:
             self.crews.give_up(crew, node)
 
     def _shut_down(self, checkpoint: bool) -> None:
-        self.core.stopping, why = True, "the launch is stopping"
+        why = "the launch is stopping"
         self.crews.retire_warm(why)
         for run in list(self.runs.values()):
             if run.detour and not isinstance(run.detour, Checkpoint):
                 run.detour.abort(why)
             # A call cannot be resumed, so its state is not worth the wait.
             if not (checkpoint and run.job and run.can_pause) or isinstance(run.job.task, Call):
-                run.stop(why)
+                run.stop_gently(why)
             elif not run.detour:
                 Checkpoint(self.core, run)

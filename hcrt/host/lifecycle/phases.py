@@ -11,6 +11,8 @@ Phase = Literal[
     "pausing",
     "saving",
     "entering",
+    "detaching",
+    "attaching",
     "overdue",
     "closing",
     "stopping",
@@ -38,7 +40,9 @@ PHASES: dict[Phase, Rule] = {
         "{}, or 10 s past the job's time limit; more for many ranks or large arguments",
         _GOES_ON,
     ),
-    "running": Rule("the job's end", inf, "the job's time limit", ("preparing", "pausing", *_ENDS)),
+    "running": Rule(
+        "the job's end", inf, "the job's time limit", ("preparing", "pausing", "detaching", *_ENDS)
+    ),
     "preparing": Rule("a new crew at the target of a move", 60, "{}", ("pausing", *_GOES_ON)),
     "pausing": Rule(
         "every rank to hold at the same step",
@@ -58,15 +62,18 @@ PHASES: dict[Phase, Rule] = {
         "{}, 1 s for each 10 MB, and three times the code before the loop",
         _GOES_ON,
     ),
+    "detaching": Rule("the modules' records to reach their new nodes", 10, "{}", ("attaching", *_GOES_ON)),
+    "attaching": Rule("the new nodes to take over the workers", 10, "{}", _GOES_ON),
     "overdue": Rule("the nodes to confirm that a limit has passed", 30, "{}", _GOES_ON),
     "closing": Rule("the crew to check what its last job left", 10, "{}", ("stopping", "released")),
-    "stopping": Rule("the workers to exit", 10, "{}", ("signalled", "released")),
+    "stopping": Rule("the workers to exit", 10, "{} past the job's `grace`", ("signalled", "released")),
     # A signal to the whole launch can reach a worker before the host, and is then no failure of the job.
     "signalled": Rule("the signal that killed a worker to reach the host too", 0.3, "{}", ("released",)),
     "released": Rule("nothing: its nodes are free, and its crew warm or gone", inf, "none", ()),
 }
 
-_DETOURS = ("preparing", "pausing", "saving", "entering")  # These can end in any way that "running" can.
+# These can end in any way that "running" can.
+_DETOURS = ("preparing", "pausing", "saving", "entering", "detaching", "attaching")
 
 SLOWEST_RATE = 10e6  # Bytes a second that data is allowed, for being sent or opened.
 

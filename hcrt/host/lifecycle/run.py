@@ -12,7 +12,6 @@ from hcrt.host.lifecycle.core import (
     AnnounceStart,
     AppendRemark,
     Core,
-    DiscardCheckpoints,
     Granted,
     KeepResult,
     Pickle,
@@ -22,6 +21,7 @@ from hcrt.host.lifecycle.core import (
 from hcrt.host.lifecycle.crews import Crew, Crews
 from hcrt.host.lifecycle.phases import PHASES, SLOWEST_RATE, Phase
 from hcrt.host.lifecycle.stragglers import REVIEW_DELAY, Stragglers
+from hcrt.schedule.mover import LoopState
 from hcrt.schedule.records import Call, Command, Function, Noted
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
@@ -94,8 +94,10 @@ class Run:
         self._failure: JobFailure | None = None
         self._seen: tuple[int, float] = 0, 0.0  # The latest job that a node saw running, and since when.
         self._idle = 0
+        self._restart = False  # The job's checkpoints are of no use.
+        self._takes_results = True
         self._unfit = ""  # Why the crew cannot be kept warm.
-        self._interruption = "it was interrupted"  # What the journal is to say of a job that is cut short.
+        self._interruption = ""  # What the journal is to say of a job that is cut short.
         jobs = [core.jobs[job] for job in grant.jobs]
         self._is_command = isinstance(jobs[0].task, Command)
         self.crew, count = crews.assign(jobs, grant.nodes, grant.gpus, bool(checkpoint))
@@ -135,14 +137,25 @@ class Run:
     def can_pause(self) -> bool:
         return self.is_alone and self.pace is not None and self.pace.looping
 
-    def stop(self, why: str, number: int = signal.SIGTERM) -> None:
+    def stop(self, why: str, number: int = signal.SIGTERM, grace: float | None = None) -> None:
         """End the crew. Jobs that it has not finished are queued again, unless they are to blame."""
         if self.detour:
             self.detour.abort(why)
-        if self.phase not in ("stopping", "signalled", "released"):
-            self._limit_at = self._review_at = inf
-            self.crew.terminate(why, number)
-            self.enter("stopping")
+        if self.phase in ("stopping", "signalled", "released"):
+            return
+        self._limit_at = self._review_at = inf
+        if self.job:
+            self._core.scheduler.pinned(self.job.id)
+        if grace is not None:  # A job that catches the signal and returns has not done all its work.
+            self._takes_results = False
+            self.crew.recall()
+        self.crew.terminate(why, number, grace)
+        self.enter("stopping", grace or 0.0)
+
+    def stop_gently(self, why: str) -> None:
+        """Stop a job that has done nothing wrong, and give it its `grace` to save what it can."""
+        job = next(iter(self._pending), None)
+        self.stop(why, grace=self._core.jobs[job].options.grace if job else None)
 
     def blame(self, job: int, reason: str, exit_code: int | None = None, error: Pickle = b"") -> None:
         self._fail(JobFailure(job, "failed", reason, exit_code, error))
@@ -150,7 +163,7 @@ class Run:
     def cancel(self) -> None:
         """A job has left the grant. Its batch may have begun others, which must not be cut short."""
         if self._pending.keys().isdisjoint(self.grant.jobs):
-            self.stop("the job was cancelled")
+            self.stop_gently("the job was cancelled")
         elif not self.crew.terminated:
             self.crew.recall()
 
@@ -202,7 +215,8 @@ class Run:
             case Restored() if self._restoring and message.error and not crew.terminated:
                 self._start_over(f"{_STARTS_OVER}rank {rank} {message.error}")
             case Pace() if self.job and self.job.id == message.job:
-                self._on_pace(message)
+                self.pace = message
+                self._offer_to_move()
             case Restored() if self._restoring and not crew.terminated:
                 self._restoring -= 1
                 if not self._restoring:
@@ -215,7 +229,8 @@ class Run:
     def _on_report(self, rank: int, report: Report, blobs: Sequence[Blob]) -> None:
         core, pending, size = self._core, self._pending, len(self.crew.nodes)
         before = len(pending)
-        for outcome in unspool(report.outcomes):
+        in_time = self._takes_results or report.recalled or self.crew.nodes[rank] in self.crew.unanswered
+        for outcome in unspool(report.outcomes if in_time else b""):
             if (ranks := pending.get(outcome.job)) is None:
                 continue
             value = blobs[outcome.value] if isinstance(outcome.value, int) else outcome.value
@@ -233,6 +248,7 @@ class Run:
             for job in taken_back:
                 del pending[job]
             core.scheduler.give_back(core.now, self.grant.id, taken_back)
+            self._offer_to_move()
         if report.running in pending:
             self._seen = report.running, core.steady - report.elapsed
         if self.crew.terminated:
@@ -247,7 +263,7 @@ class Run:
             if self.phase != "closing":
                 self.enter("closing", size * _START_SECONDS_PER_RANK)
         elif pending.keys().isdisjoint(self.grant.jobs):
-            self.stop("the job was cancelled")
+            self.stop_gently("the job was cancelled")
         elif not self._is_command:
             if self.job is None and self._seen[0] == next(iter(pending)):
                 self._begin(core.jobs[self._seen[0]], self._seen[1])
@@ -272,6 +288,7 @@ class Run:
         if note.startswith(_STARTS_OVER):
             self.note(note)
         core.commands.append(AnnounceStart(job.id))
+        self._offer_to_move()
 
     def _complete(self, job: int, ranks: dict[int, tuple[Outcome, Pickle]]) -> None:
         core, (first, value) = self._core, ranks[0]
@@ -309,18 +326,17 @@ class Run:
     def _start_over(self, why: str) -> None:
         """The job cannot go on from its checkpoint. That is no failure, and spends no retry."""
         core, job = self._core, self._batch[0]
-        core.commands.append(DiscardCheckpoints(job))
+        self._restart = True
         core.scheduler.began(core.now, self.grant.id, job)
         self._interruption = why
         self.stop(why, signal.SIGKILL)
 
-    def _on_pace(self, pace: Pace) -> None:
-        core, self.pace = self._core, pace
-        if not self.can_pause:
-            core.scheduler.pinned(pace.job)
-            return
-        delay = pace.step_seconds + pace.prelude_seconds  # A move waits for the one and repeats the other.
-        core.scheduler.movable(core.now, pace.job, pace.state_bytes, delay, pace.seconds_left, pace.embedded)
+    def _offer_to_move(self) -> None:
+        if self.job and self.is_alone:
+            core, pace = self._core, self.pace or Pace(self.crew.id, self.job.id, False)
+            delay = pace.step_seconds + pace.prelude_seconds  # A move waits for one and repeats the other.
+            state = LoopState(pace.state_bytes, delay) if pace.looping else None
+            core.scheduler.movable(core.now, pace.job, state, pace.seconds_left, pace.embedded)
 
     def _watch_stragglers(self) -> Stragglers:
         if not self.crew.terminated:
@@ -364,7 +380,7 @@ class Run:
         if job := self.job:
             note = f"; {self.stragglers.note}" if self.stragglers and self.stragglers.note else ""
             reason = f"it reached its time limit of {job.options.timeout:g} s{note}"
-            self._fail(JobFailure(job.id, "timeout", reason))
+            self._fail(JobFailure(job.id, "timeout", reason), job.options.grace)
         elif self.crew.used:  # The job is not to blame, and gets another crew.
             self.stop("it hung between two jobs")
         elif limit := self._core.jobs[self._batch[0]].options.timeout:
@@ -373,10 +389,10 @@ class Run:
         else:
             self.blame(self._batch[0], f"its processes did not start in {PHASES['starting'].seconds:g} s")
 
-    def _fail(self, failure: JobFailure) -> None:
+    def _fail(self, failure: JobFailure, grace: float | None = None) -> None:
         if not self.crew.terminated:
             self._failure = failure
-            self.stop(f"the job failed: {failure.reason}")
+            self.stop(f"the job failed: {failure.reason}", grace=grace)
 
     def _conclude(self) -> None:
         """Every worker has gone, so all that the crew has finished and written is known."""
@@ -404,4 +420,6 @@ class Run:
         self._crews.release(self.crew, self._unfit)
         self.enter("released")
         del self._runs[self.grant.id]
-        self._core.scheduler.release(self._core.now, self.grant.id, self._interruption)
+        stopping = self._core.stopping
+        why = self._interruption or (f"stopped: {stopping}" if stopping else "it was interrupted")
+        self._core.scheduler.release(self._core.now, self.grant.id, why, self._restart)

@@ -108,7 +108,7 @@ open(f"{{os.getpid()}} {{child.pid}}", "w").close()
 )
 @pytest.mark.parametrize("end", ["timeout", "kill"])
 def test_a_stuck_job_is_ended_with_its_children(cube, tmp_path, kind, stuck, end):
-    two = cube.options(ranks=2, cwd=tmp_path)
+    two = cube.options(ranks=2, cwd=tmp_path, grace=0.3)
     if end == "kill":
         job = start(two, kind, STUCK.format(stuck))
         until(lambda: len(os.listdir(tmp_path)) == 2)

@@ -55,7 +55,7 @@ def test_a_ring_is_still_a_ring_on_an_overlapping_subcube(stage):
 
 
 def test_a_split_ring_becomes_a_true_one_when_its_pieces_are_joined(stage):
-    pinned = [stage.pin("010"), stage.pin("101")]
+    pinned = [stage.occupy("010"), stage.occupy("101")]
     job = embed(stage, 4, "ring")
     for other in pinned:
         other.kill()

@@ -7,9 +7,10 @@ import time
 import pytest
 
 import hcrt
+from hcrt.schedule.mover import FIRST_REST
 from hcrt.schedule.records import Moving
 from tests.helpers.cubes import by_value, until
-from tests.helpers.moves import TIMEOUT, Stage, await_file
+from tests.helpers.moves import TIMEOUT, Stage
 from tests.helpers.paths import DATA
 from tests.helpers.program import Shell
 
@@ -18,15 +19,13 @@ by_value(__name__)
 FIGURE_7 = json.loads((DATA / "vectors/chen_shin_1990.json").read_text())["fig7_migration"]
 
 
-def test_figure_7_takes_the_papers_paths_while_other_jobs_run(tmp_path):
+def test_figure_7_takes_the_papers_paths(tmp_path):
     cube = hcrt.Cube(16, dir=tmp_path / "run", allocator="gray")
     stage, tasks = Stage(cube, tmp_path), FIGURE_7["tasks"]
     try:
         jobs = [stage.loop(task["source"]) for task in tasks]
-        on_the_way = [stage.pin(relay) for relay in ("1110", "1111")]
         assert cube.compact() == [job.id for job in jobs]
         assert cube.compact() == []
-        assert all(job.running() for job in on_the_way)
         for job, task in zip(jobs, tasks, strict=True):
             assert stage.paths(job, 4) == task["paths"]
             assert stage.end(job) == [path[-1] for path in task["paths"]]
@@ -35,50 +34,27 @@ def test_figure_7_takes_the_papers_paths_while_other_jobs_run(tmp_path):
         cube.close()
 
 
-def test_a_blocked_job_gets_its_subcube_by_an_eviction_around_pinned_jobs(stage):
-    pinned, larger, smaller = stage.pin("000"), stage.loop("11*"), stage.loop("011")
-    stage.pin("100")
-    # Every face holds a pinned job but *1* and **1, and four nodes are not free: nothing can help yet.
+def test_a_blocked_job_gets_its_subcube_by_moving_the_fewest_modules(stage):
+    larger, smaller = stage.loop("11*"), stage.occupy("000")
+    until(lambda: time.time() > stage.record(smaller)["started"] + FIRST_REST)
     wide = stage.submit(4, hcrt.here, split=False)
-    assert stage.record(wide)["state"] == "queued"
-    pinned.kill()
-
-    assert sorted(wide.result(TIMEOUT).nodes) == ["000", "001", "010", "011"]
+    assert wide.result(TIMEOUT).size == 4
     assert [event.reason for event in stage.events(smaller, Moving)] == [f"making room for job {wide.id}"]
-    assert (stage.end(smaller), stage.end(larger)) == (["101"], ["110", "111"])
-
-
-def test_a_job_is_split_when_the_one_in_its_way_turns_out_unable_to_move(stage):
-    stage.pin("000")
-    stuck = stage.loop("111", extra=threading.Lock)
-    assert len(stage.submit(4, hcrt.here).result(TIMEOUT).nodes) == 4
-    assert "cannot be pickled" in until(lambda: stage.why_stayed(stuck))[0]
-    assert stage.end(stuck) == ["111"]
-
-
-def test_time_in_an_earlier_loop_does_not_count_as_a_cost_of_moving(stage):
-    def two_loops(end):
-        hcrt.iterate(lambda _, i: time.sleep(1.1), None, 1)  # Twice this is more than a job would wait.
-        (end.parent / "second").touch()
-        hcrt.iterate(lambda _, i: time.sleep(0.005) or end.exists(), False, until=bool)
-
-    stage.pin("000")
-    job = stage.submit("111", two_loops, stage.folder / "end")
-    await_file(stage.folder / "second")
-    until(lambda: stage.submit(4, int).result(TIMEOUT) or stage.events(job, Moving))
+    assert stage.end(larger) == ["110", "111"]
 
 
 def test_a_drained_node_is_left_once_there_is_room(stage):
-    cube, job, others = stage.cube, stage.loop("00*"), [stage.pin("01*"), stage.pin("1**")]
+    cube, job, others = stage.cube, stage.loop("00*"), [stage.occupy("01*"), stage.occupy("1**")]
     try:
         assert cube.drain("000") == job.id
         others[0].kill()
         until(lambda: stage.record(job)["migrations"])
-        assert cube.drain("100") == others[1].id
+        assert cube.drain("100") is None  # It has gone to node 001, the last that was free.
+        assert cube.drain("101") == others[1].id
         assert "000" not in stage.end(job)
     finally:
-        cube.drain("000", undo=True)
-        cube.drain("100", undo=True)
+        for node in ("000", "100", "101"):
+            cube.drain(node, undo=True)
 
 
 def test_the_command_line_moves_jobs(stage):

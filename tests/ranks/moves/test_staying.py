@@ -138,7 +138,7 @@ def test_ranks_that_are_far_apart_do_not_keep_another_job_waiting(stage):
 
     job = stage.submit("00*", drift)
     stage.await_movable(job)
-    stage.pin("11*")
+    stage.occupy("11*")
     time.sleep(1)  # To let them drift.
     assert len(stage.submit(4, hcrt.here).result(TIMEOUT).nodes) == 4
     assert stage.why_stayed(job)[0].startswith("its slowest rank did not catch up")

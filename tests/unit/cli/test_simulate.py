@@ -51,7 +51,7 @@ def test_a_log_gives_the_same_figures_however_it_was_saved(tmp_path, name, data)
 def test_the_table_says_what_was_left_out_and_what_a_move_costs(tmp_path):
     output = run(tmp_path, LOG.encode(), "--topology", "tree-cube:2", "--move-cost", "2.5").stdout
     assert "1 that do not fit, 2 without a size or a time" in output
-    assert "at 2.5 s each" in output
+    assert "at 2.5 s for each between machines" in output
 
 
 def test_the_journal_of_a_simulation_reads_like_any_other(tmp_path):

@@ -15,7 +15,7 @@ from tests.helpers.schedule import CALL, COMMAND
 
 SEEDS = range(150)
 # None of these is a reason to run a job again.
-SETBACKS = {"endless step": 0.02, "unpicklable": 0.05}
+SETBACKS = {"endless step": 0.02, "unpicklable": 0.05, "cut link": 0.03, "stalled fabric": 0.02}
 FAULTS = SETBACKS | {
     "hung crew": 0.02,
     "unkillable": 0.03,
@@ -70,7 +70,7 @@ def finish(world):
     endings = Counter(record.id for record in world.records if type(record) is Ended)
     assert endings == dict.fromkeys(world.work, 1)
     assert not scheduler.mover.moves and set(world.moves_ended.values()) <= {1}
-    assert not any(world.going.values())
+    assert not any(world.going.values()) and not world.detached
 
     world.mishaps = {}
     everywhere = world.submit(Work(0.1), COMMAND, ranks=8 - len(world.dead))
@@ -118,7 +118,7 @@ def test_a_stop_at_any_point_leaves_no_worker_and_fails_no_job(mishaps):
         life, moment = world.life, 12 * world.random.random()
         world.run(until=lambda: world.now > moment)  # noqa: B023
         saving = [run.job for run in life.runs.values() if run.can_pause and run.job.task is COMMAND]
-        world.step(core.Shutdown(checkpoint=True))
+        world.step(core.Shutdown("a test", checkpoint=True))
         world.run(until=lambda: not (life.is_saving or life.runs))  # noqa: B023
         assert not world.run_state.running
         if not mishaps:

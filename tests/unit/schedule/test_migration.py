@@ -4,6 +4,7 @@ import pytest
 
 from hcrt.errors import Refused
 from hcrt.schedule.allocators import parse_allocator
+from hcrt.schedule.mover import FIRST_REST, LoopState
 from hcrt.schedule.nodeset import subcube_set, union
 from hcrt.schedule.planner import Task, compaction, full_compaction, least_movement, start_position
 from hcrt.topology.faults import Faults
@@ -130,26 +131,75 @@ def test_a_job_gets_its_subcube_through_a_move_around_a_pinned_one():
     )
 
 
+def test_within_a_machine_no_job_is_moved_unasked_by_its_state():
+    bench, _ = fragmented(state_bytes=10**10, step_seconds=5)
+    wide = bench.submit(4)
+    assert bench.plan() == [] and not bench.moves[0].by_state
+    assert bench.land() == [wide]
+
+
+def test_a_job_outside_a_loop_moves_once_it_has_run_for_a_while():
+    bench, mover = fragmented(movable=False)
+    bench.core.movable(0.0, mover)
+    wide = bench.submit(4, split=False)
+    assert (bench.plan(), bench.moves, bench.core.next_plan_at) == ([], [], FIRST_REST)
+    bench.now = FIRST_REST
+    bench.plan()
+    assert bench.land() == [wide]
+
+
+@pytest.mark.parametrize("options", [{}, {"gpus": 1}])
+def test_a_job_that_has_no_state_or_holds_a_gpu_keeps_to_its_machine(options):
+    bench = Bench(machines=2, gpus=2)
+    first, job = bench.start(1, on="000", **options), bench.start(1, on="001", **options)
+    bench.core.movable(0.0, job, LoopState(0, 0.0) if options else None)
+    gpus = bench.grants[job].gpus
+    bench.finish(first)
+    with pytest.raises(Refused, match="cannot change machines"):
+        bench.core.migrate(0.0, job, "100")
+    bench.moves.append(bench.core.migrate(0.0, job, "011"))
+    assert not bench.moves[0].by_state
+    bench.land()
+    assert (bench.where(job), bench.grants[job].gpus) == ("011", gpus)
+
+
+def test_each_rank_of_a_job_on_two_machines_moves_within_its_own():
+    bench = Bench(machines=2)
+    job = bench.start_on("*00", movable=False)
+    bench.core.movable(0.0, job)
+    bench.core.drain(0.0, 0)
+    bench.plan()
+    [(transfer,)] = [move.transfers for move in bench.moves if not move.by_state]
+    assert 0 not in transfer.target and [node >> 2 for node in transfer.target] == [0, 1]
+
+
+def spanning(**mobility):
+    """Return a bench on which a job of four nodes needs a job moved that spans two machines of one node."""
+    bench = Bench(machines=8)
+    bench.start_on("111", movable=False)
+    return bench, bench.start_on("00*", **mobility)
+
+
 @pytest.mark.parametrize(
     "mobility", [{"movable": False}, {"state_bytes": 10**10}, {"step_seconds": 5}, {"seconds_left": 0.01}]
 )
 def test_a_job_is_split_where_a_move_does_not_pay(mobility):
-    bench, _ = fragmented(**mobility)
+    bench, _ = spanning(**mobility)
     assert "+" in bench.where(bench.start(4))
     assert bench.moves == []
 
 
 def test_a_job_that_cannot_be_split_waits_for_even_a_slow_move():
-    bench, _ = fragmented(state_bytes=10**10)
+    bench, _ = spanning(state_bytes=10**10)
     wide = bench.submit(4, split=False)
-    assert bench.plan() == []
+    assert bench.plan() == [] and bench.moves[0].by_state
     assert bench.land() == [wide]
 
 
 @pytest.mark.parametrize(("pause", "moves"), [(0.3, 1), (30, 0)])
 def test_the_rate_is_learnt_from_moves(pause, moves):
-    bench, mover = fragmented(state_bytes=10**9)
-    for to in ("001", "000"):
+    bench, mover = spanning(state_bytes=10**9)
+    for to in ("01*", "00*"):
         bench.moves.append(bench.core.migrate(0.0, mover, to))
         bench.land(10**9, pause)
     bench.now = 1e6
@@ -213,7 +263,7 @@ def test_a_job_can_move_onto_a_subcube_that_overlaps_its_own():
     ("job", "to", "message"),
     [
         (9, None, "no job 9"),
-        (1, None, "hcrt.iterate"),
+        (1, None, "cannot move now"),
         (3, None, "is queued"),
         (2, "000", "already on"),
         (2, "111", "node 111 is in use"),

@@ -9,6 +9,7 @@ import pytest
 
 from hcrt.errors import Refused
 from hcrt.schedule.commands import Move, Start
+from hcrt.schedule.mover import LoopState
 from hcrt.schedule.records import Ended, Options, Record
 from hcrt.schedule.state import RunState, job_ids
 from hcrt.topology.subcube import Subcube
@@ -69,7 +70,9 @@ class Storm:
             self.core.began(self.now, grant.id, job)
             if self.draws.random() < 0.7:
                 self.core.give_back(self.now, grant.id, grant.jobs[1:])
-                self.core.movable(self.now, job, self.pick([0, 10**7]), 0.01, None)
+                self.core.movable(
+                    self.now, job, self.pick([None, LoopState(0, 0.01), LoopState(10**7, 0.01)])
+                )
         else:
             for _ in range(self.draws.randint(1, 2)):
                 self.core.finished(self.now, grant.id, job, self.pick(["done"] * 6 + ["failed", "timeout"]))

@@ -14,17 +14,17 @@ CORNERS.append(LoggedJob("5", 0, 50, 2))
 @pytest.mark.parametrize(
     ("scenario", "makespan", "wait", "whole_share", "modules"),
     [
-        (Scenario("gray"), 150, 100, 1, 0),
-        (Scenario("gray", movable=1, move_cost=3), 103, 13, 1, 1),
-        (Scenario("auto"), 100, 10, 0, 0),
-        (Scenario("auto", movable=1), 101, 11, 1, 1),
-        (Scenario("auto", movable=1, move_cost=3), 100, 10, 0, 0),
+        (Scenario("gray", moves=False), 150, 100, 1, 0),
+        (Scenario("gray"), 100, 10.01, 1, 1),
+        (Scenario("auto", moves=False), 100, 10, 0, 0),
+        (Scenario("auto"), 100, 10.01, 1, 1),
+        (Scenario("auto", machine_size=1, movable=1), 100, 10, 0, 0),
     ],
 )
 def test_figures_that_can_be_worked_by_hand(scenario, makespan, wait, whole_share, modules):
     outcome = simulate(CORNERS, cube(2), scenario)
     assert (outcome.makespan, outcome.whole_share, outcome.modules_moved) == (makespan, whole_share, modules)
-    assert outcome.mean_wait == wait / 5
+    assert outcome.mean_wait == pytest.approx(wait / 5)
     assert outcome.utilisation == 320 / (4 * makespan)
 
 
@@ -41,8 +41,11 @@ def test_migration_gives_locality_without_the_waste():
     def run(allocator, **options):
         return simulate(log, cube(6), Scenario(allocator, "fcfs", **options))
 
-    flat, pinned, moving = run("flat"), run("auto"), run("auto", movable=1)
-    assert run("buddy").utilisation < run("gray").utilisation < run("gray", movable=1).utilisation
+    flat, pinned, moving = run("flat"), run("auto", moves=False), run("auto")
+    buddy, gray = (run(allocator, moves=False) for allocator in ("buddy", "gray"))
+    assert buddy.utilisation < gray.utilisation < run("gray").utilisation
     assert pinned.utilisation == flat.utilisation < moving.utilisation / 0.99
-    assert flat.whole_share < pinned.whole_share < 0.95 < moving.whole_share
-    assert moving.modules_moved < run("auto", movable=1, planner=full_compaction).modules_moved / 2
+    assert flat.whole_share < pinned.whole_share < 0.95 < 0.99 < moving.whole_share
+    assert moving.modules_moved < run("auto", planner=full_compaction).modules_moved / 2
+    # Only a job that uses `iterate` can leave its machines.
+    assert run("auto", machine_size=4).whole_share < run("auto", machine_size=4, movable=1).whole_share < 1
