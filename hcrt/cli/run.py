@@ -19,6 +19,7 @@ from hcrt.cli.revising import IdleRun, mention_earlier_run, revise_live, tell
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import SOME_FAILED, conclude
 from hcrt.cli.supervisor import Supervisor
+from hcrt.client.connection import await_stopping_host
 from hcrt.client.entry import Planned
 from hcrt.client.jobfile import JobFile
 from hcrt.client.launch import join_launch
@@ -127,6 +128,7 @@ def resume(
         raise click.UsageError("--restart is for the jobs that --failed runs again: give both")
     stop_at = stop_time(walltime)
     rundir = find_run(directory, live=False)
+    await_stopping_host(rundir)
     idle = IdleRun(rundir)
     settings = make_settings(joined, idle.state.launch, **given)
     jobs = [job for job in idle.state.jobs.values() if not job.removed]
@@ -162,6 +164,7 @@ def _list_changes(revision: Revision) -> None:
 
 def _revised_live(rundir: RunDirectory, job_file: JobFile) -> bool:
     """Return whether the run has a host, which now follows the job file."""
+    await_stopping_host(rundir)
     if not await_host(rundir):
         return False
     try:

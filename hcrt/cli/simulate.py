@@ -20,7 +20,7 @@ MAX_NODES = 1 << 18
 
 @click.command(context_settings={"show_default": True})
 @click.argument("trace", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("-n", "--size", type=click.IntRange(1), help="Nodes. A plain hypercube needs it.")
+@click.option("-n", "--size", type=click.IntRange(1), help="Nodes (default: the log's MaxProcs).")
 @click.option("--topology", metavar="SPEC", default="hypercube", help="Or torus-cube:LxMxN, tree-cube:D.")
 @click.option("--allocator", metavar="A", default="auto", help="Or gray[:H], buddy[:H], complete, flat.")
 @click.option("--queue", type=click.Choice(QUEUES), default="backfill")
@@ -82,13 +82,15 @@ def simulate(
     """
     if not isfinite(movable + arrival_scale + move_cost):
         raise Refused("--movable, --arrival-scale and --move-cost take numbers, and nan is none")
+    log = read_trace(trace)
+    if topology == "hypercube" and not (size := size or log.size):
+        raise Refused(f"{trace} has no MaxProcs in its header, and a hypercube needs a size: give -n")
     network = parse_network(topology, size)
     if network.size > MAX_NODES:
         raise Refused(f"{network.size:,} nodes are too many to simulate; choose at most {MAX_NODES:,}")
     scenario = simulator.Scenario(
         allocator, queue, movable, arrival_scale, move_cost, machine_size=machine_size, moves=moves
     )
-    log = read_trace(trace)
     if directory is None:
         outcome = simulator.simulate(log.jobs, network, scenario)
     else:

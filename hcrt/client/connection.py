@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import time
 from typing import Any
 
 from hcrt.client.options import as_text
@@ -13,9 +14,10 @@ from hcrt.store.rundir import RunDirectory
 from hcrt.wire import inheritance
 from hcrt.wire.channel import Channel
 from hcrt.wire.environment import own_environment
-from hcrt.wire.requests import Answer, Farewell, Refusal, Request, Submitter
+from hcrt.wire.requests import Answer, Farewell, IsStopping, Refusal, Request, Submitter
 
 LOST = "the launch has ended"
+_SILENT_SECONDS = 2.0  # A host that holds a run for longer, and does not answer, is on another machine.
 _TAIL = 1 << 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # hcrt's routine lines, and the calls with which Hydra follows each cause.
@@ -86,3 +88,14 @@ class Connection:
 
     def close(self) -> None:
         self._channel.socket.close()
+
+
+def await_stopping_host(rundir: RunDirectory) -> None:
+    """Wait while the run's launch is stopping, as it is for a while after its driver has been killed."""
+    heard_at = time.monotonic()
+    while rundir.is_live() and time.monotonic() - heard_at < _SILENT_SECONDS:
+        with contextlib.suppress(CubeLost), contextlib.closing(Connection(rundir)) as host:
+            if not host.ask(IsStopping()):
+                return
+            heard_at = time.monotonic()
+        time.sleep(0.02)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from hcrt.client.entry import Planned
+from hcrt.client.entry import Planned, within
 from hcrt.client.imports import digest_of, follow, scan_file
 from hcrt.client.staging import Staging
 from hcrt.schedule.records import Function
@@ -59,8 +59,7 @@ class Contents:
         return path.removeprefix(f"{self._folder}/")
 
     def _source(self, job: Planned, word: str) -> str:
-        path = word if word.startswith("/") else f"{job.cwd}/{word}"
-        return self._staging.source_of(os.path.normpath(path))
+        return self._staging.source_of(within(job.cwd, word))
 
     def _read_script(self, path: str, python_path: str) -> dict[str, str]:
         is_systems = path.startswith(_SYSTEM) and not path.startswith(f"{self._folder}/")
@@ -84,7 +83,7 @@ class Contents:
 
 def _made(job: Planned) -> Iterator[str]:
     for name in filter(None, (*job.options.outputs, job.options.stdout)):
-        yield os.path.normpath(os.path.join(job.cwd, name))
+        yield within(job.cwd, name)
 
 
 def _scripts(argv: tuple[str, ...]) -> Iterator[str]:

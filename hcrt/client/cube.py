@@ -19,7 +19,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from hcrt.client.client import Client
-from hcrt.client.connection import last_words
+from hcrt.client.connection import await_stopping_host, last_words
 from hcrt.client.executor import Executor
 from hcrt.client.history import History
 from hcrt.client.initializer import Initializer
@@ -98,6 +98,7 @@ class Cube(Executor):
         try:
             if not rundir.exists():
                 RunDirectory.create(rundir.path, [Created(time.time(), FORMAT)])
+            await_stopping_host(rundir)
             launch = Launch(replace(settings, dir=str(rundir.path), temporary=temporary))
         except BaseException:
             if temporary:

@@ -41,6 +41,11 @@ class Planned(Struct, gc=False, eq=False):
         return self.entry.refusal(message, self.case)
 
 
+def within(folder: str, path: str) -> str:
+    """Return the absolute, normal form of a path that may be relative to a folder."""
+    return os.path.normpath(path if path.startswith("/") else f"{folder.rstrip('/')}/{path}")
+
+
 def check_keys(table: dict[str, Any]) -> None:
     for key in table:
         if key not in KEYS:
@@ -171,7 +176,7 @@ class Entry:
             return lambda case: name
 
     def _absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self.home, as_text(path)))
+        return within(self.home, as_text(path))
 
 
 def _with_defaults(table: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

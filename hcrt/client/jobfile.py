@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hcrt.client.contents import Contents
-from hcrt.client.entry import Entry, Planned, check_keys
+from hcrt.client.entry import Entry, Planned, check_keys, within
 from hcrt.client.needs import Needs
 from hcrt.client.options import as_text, suggest
 from hcrt.client.ordering import in_order
@@ -83,7 +83,7 @@ def _check_streams(jobs: list[Planned]) -> None:
     writers: dict[str, Planned] = {}
     for job in jobs:
         for key in ("stdout", "stderr") if job.options.stdout or job.options.stderr else ():
-            path = os.path.normpath(os.path.join(job.cwd, getattr(job.options, key) or os.devnull))
+            path = within(job.cwd, getattr(job.options, key) or os.devnull)
             if path != os.devnull and writers.setdefault(path, job) is not job:
                 raise job.refusal(f"{key}: another job writes {path} too: put the sweep's keys in its name")
 

@@ -1,7 +1,7 @@
 """Finds, for each job of an edited job file, the job of the run that it is."""
 
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from math import ceil
 
@@ -10,7 +10,8 @@ import msgspec
 from hcrt.client.entry import Planned
 from hcrt.schedule.state import JobEntry
 
-_encode = msgspec.json.Encoder(order="sorted").encode
+# In Python 1 equals 1.0 and True, but a job can tell them apart.
+spelled = msgspec.json.Encoder(order="sorted").encode
 
 Either = Planned | JobEntry
 
@@ -19,7 +20,7 @@ def work_of(job: Either) -> dict[str, object]:
     """Return all of a job's description that decides its result, by the words for each part."""
     options = job.options
     return {
-        "command" if hasattr(job.task, "argv") else "function or its arguments": _encode(job.task),
+        "command" if hasattr(job.task, "argv") else "function or its arguments": spelled(job.task),
         "ranks": options.ranks,
         "environment": (*sorted(options.env),),
         "cwd": options.cwd,
@@ -50,7 +51,12 @@ def match(planned: Sequence[Planned], recorded: Sequence[JobEntry]) -> dict[Plan
     for sign in signs:
         _pair_off(pairs, planned, recorded, sign)
     _pair_off(pairs, planned, recorded, _work, _agree)  # Its table has gained or lost a column.
-    _pair_off(pairs, planned, recorded, lambda job: job.options.name, _is_named_alike)
+    # The fifth case of a sweep is not the one that was fifth before, but the one in its own folder is.
+    _pair_off(
+        pairs, planned, recorded, lambda job: job.options.name, lambda job, _: not (job.numbered and job.case)
+    )
+    folders = Counter(job.options.cwd for job in planned)
+    _pair_off(pairs, planned, recorded, _place, lambda job, _: folders[job.options.cwd] == 1)
     return pairs
 
 
@@ -78,18 +84,17 @@ def _work(job: Either) -> Hashable:
 
 
 def _case(job: Either) -> Hashable:
-    return _encode(job.parameters)
+    return spelled(job.parameters)
 
 
 def _stem(job: Either) -> str:
     return re.sub(r"-\d+$", "", job.options.name)
 
 
+def _place(job: Either) -> Hashable:
+    return job.options.cwd and (job.options.cwd, _stem(job))
+
+
 def _agree(job: Planned, old: JobEntry) -> bool:
     new, before = job.parameters or {}, old.parameters or {}
     return all(new[key] == before[key] for key in new.keys() & before.keys())
-
-
-def _is_named_alike(job: Planned, old: JobEntry) -> bool:
-    """The fifth case of a sweep is not the one that was fifth before, unless it works in the same folder."""
-    return not (job.numbered and job.case) or bool(job.options.cwd and job.options.cwd == old.options.cwd)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hcrt.client.entry import Planned
+from hcrt.client.entry import Planned, within
 from hcrt.client.imports import find_module
 from hcrt.client.staging import Staging
 from hcrt.errors import Refused
@@ -27,7 +27,7 @@ class Needs:
         self._path = own_environment()["PATH"]
         # A sweep asks the same questions for each of its cases.
         self._which = cache(shutil.which)
-        self._exists = cache(os.path.exists)
+        self._exists = cache(lambda path: os.access(path, os.F_OK))
         self._check_function = cache(_check_function)
 
     def find(self, job: Planned) -> None:
@@ -43,7 +43,7 @@ class Needs:
                 job.options = replace(job.options, launcher=(self._program(job, program), *arguments))
             if not isinstance(task, Command):
                 key = "function"
-                self._check_function(task.target, job.entry.folder, dict(options.env).get("PYTHONPATH", ""))
+                self._check_function(task.target, job.entry.home, dict(options.env).get("PYTHONPATH", ""))
             elif not options.launcher:  # A launcher may look for the program elsewhere, as in a container.
                 key = "command"
                 job.task = self._command(job, *task.argv)
@@ -71,7 +71,7 @@ class Needs:
     def _file(self, job: Planned, path: str) -> str:
         if self._exists(self._source(job, path)):
             return path
-        beside = os.path.normpath(os.path.join(job.entry.folder, path))
+        beside = within(job.entry.home, path)
         if self._exists(beside):
             return beside
         if job.after or job.after_any:  # An earlier job may make it.
@@ -79,16 +79,16 @@ class Needs:
         raise Refused(f"{path} does not exist; if another job makes it, name that job in `after`")
 
     def _source(self, job: Planned, path: str) -> str:
-        return self._staging.source_of(os.path.normpath(os.path.join(job.cwd, path)))
+        return self._staging.source_of(within(job.cwd, path))
 
 
-def _check_function(target: str, folder: Path, python_path: str) -> None:
+def _check_function(target: str, folder: str, python_path: str) -> None:
     """Look for a function without importing it, since users' code runs only in jobs."""
     parts = _TARGET.fullmatch(target)
     if not parts or parts[1].endswith(".py"):
         raise Refused(f'"{target}" is not of the form "module:name", as in "meshing:build" for meshing.py')
     module, name = parts.groups()
-    spec = find_module(module, [str(folder / entry) for entry in ["", *python_path.split(":")]])
+    spec = find_module(module, [within(folder, entry) for entry in ["", *python_path.split(":")]])
     if spec is None:
         raise Refused(f'no module "{module}" is in {folder} or installed')
     if spec.origin and spec.origin.endswith(".py") and not is_installed(spec.origin):

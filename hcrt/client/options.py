@@ -70,6 +70,8 @@ def suggest(word: str, choices: Collection[str]) -> str:
 
 def as_text(value: object) -> str:
     """Return text or a path as text that the journal and the operating system can both hold."""
+    if type(value) is str and value.isprintable():  # A large sweep asks this a million times.
+        return value
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise Refused(f"expected text, not {value!r}")
@@ -152,7 +154,8 @@ def _timeout(value: object) -> float:
 
 def _name(value: object) -> str:
     # A name is only ever shown, so bytes that are not UTF-8 can be spelled out instead of refused.
-    return as_text(value.translate(_SPELLED_BYTES) if isinstance(value, str) else value)
+    is_odd = isinstance(value, str) and not value.isascii()
+    return as_text(str(value).translate(_SPELLED_BYTES) if is_odd else value)
 
 
 def _path(value: object) -> str:

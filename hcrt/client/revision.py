@@ -14,9 +14,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hcrt.client.contents import ABSENT
-from hcrt.client.entry import Planned
+from hcrt.client.entry import Planned, within
 from hcrt.client.jobfile import CONTEXT, JobFile
-from hcrt.client.matching import match, work_of
+from hcrt.client.matching import match, spelled, work_of
 from hcrt.client.options import to_ranges
 from hcrt.errors import Refused
 from hcrt.schedule.dependencies import dependents
@@ -160,8 +160,7 @@ class Revision:
         options, files = self.options[old.id], self._files[old.id]
         if old.files and old.state not in _FAILED and ABSENT in old.files.values():
             files |= {name: ABSENT for name in files if old.files.get(name) == ABSENT}  # A job has made it.
-        # In Python 1 equals 1.0, but a function can tell them apart.
-        if old.options != options or old.task != job.task or hasattr(job.task, "kwargs"):
+        if old.options != options or spelled(old.task) != spelled(job.task):
             before = work_of(old)
             if parts := [part for part, value in work_of(job).items() if before.get(part) != value]:
                 return f"its {_listed(parts)} changed"
@@ -175,7 +174,7 @@ class Revision:
             return "it is back in the job file, and other jobs have run since"
         if options.outputs and old.state == "done":
             for name in options.outputs:
-                if not os.path.exists(os.path.join(job.cwd, name)):
+                if not os.access(within(job.cwd, name), os.F_OK):
                     return f"its output {name} is missing"
         if old.state == "queued" and (job.inputs or job.templates) and not os.path.isdir(job.cwd):
             return "its folder is missing"
@@ -236,7 +235,7 @@ class Revision:
 
 
 def _outputs(job: Planned) -> Iterator[str]:
-    return (os.path.normpath(os.path.join(job.cwd, name)) for name in job.options.outputs)
+    return (within(job.cwd, name) for name in job.options.outputs)
 
 
 def _newest(path: Path) -> float:

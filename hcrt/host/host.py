@@ -95,6 +95,7 @@ class Host:
     def stop(self, reason: str) -> None:
         self._stopping = self._stopping or reason
         self._life.core.stopping = self._stopping
+        self._requests.is_stopping = True
 
     def _send(self, node: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
         self._control.send(self._roster.ranks[node], message, blobs)

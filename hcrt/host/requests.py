@@ -20,6 +20,7 @@ from hcrt.wire.loop import Loop
 from hcrt.wire.requests import (
     Cancel,
     Check,
+    IsStopping,
     Request,
     Revise,
     Seen,
@@ -53,6 +54,7 @@ class RequestHandler:
         self._shares = shares
         self._admin = admin
         self._stop = stop
+        self.is_stopping = False
         self._followers: dict[int, Session] = {}
         self._contexts: dict[bytes, int] = {}
         self._waits: defaultdict[int, list[Callable[[int], None]]] = defaultdict(list)
@@ -114,6 +116,8 @@ class RequestHandler:
                     session.shares.remove(request.share)
                     self._shares.drop(request.share)
                     session.reply(ticket)
+                case IsStopping():
+                    session.reply(ticket, self.is_stopping)
                 case Stop():
                     self._stop(request.reason)
                 case _:

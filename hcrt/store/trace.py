@@ -1,6 +1,7 @@
 """Read a job log in the Standard Workload Format of the Parallel Workloads Archive."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from itertools import count
@@ -17,17 +18,23 @@ MAX_NUMBER = 1e15
 
 # The fields that are read, counted from 1 as the format does.
 _READ = {2: "submit time", 4: "run time", 5: "processors", 8: "requested processors", 9: "requested time"}
+_MAX_PROCS = re.compile(r"\s*MaxProcs\s*:\s*([1-9]\d{0,14})\b", re.IGNORECASE)
 
 
 class Trace(NamedTuple):
     jobs: list[LoggedJob]
     unknown: int  # Lines left out because the job never ran, or its size or time is not known.
+    size: int | None  # The machine's, from the header's MaxProcs.
 
 
 def read_trace(path: Path) -> Trace:
     """Read a log, which is gzipped if its name ends in `.gz`."""
-    jobs, unknown = [], 0
-    for place, fields in _rows(path):
+    jobs, unknown, machine = [], 0, None
+    for place, fields, comment in _rows(path):
+        if not fields:
+            if stated := _MAX_PROCS.match(comment):
+                machine = machine or int(stated[1])
+            continue
         submitted, seconds, allocated, requested, limit = (_number(place, fields, at) for at in _READ)
         size = allocated if allocated > 0 else requested
         if size != int(size):
@@ -40,10 +47,10 @@ def read_trace(path: Path) -> Trace:
             raise Refused(f"{path} has more than {MAX_JOBS:,} jobs; simulate a part of it")
     if not jobs:
         raise Refused(f"{path} has no job with a run time and a size; give a Standard Workload Format log")
-    return Trace(jobs, unknown)
+    return Trace(jobs, unknown, machine)
 
 
-def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
+def _rows(path: Path) -> Iterator[tuple[str, list[str], str]]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
@@ -54,10 +61,11 @@ def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
                     raise Refused(
                         f"{path}, line {number}: it has over {MAX_LINE:,} characters; is this a log?"
                     )
-                fields = line.partition(";")[0].split()
-                if len(fields) >= FIELDS:
-                    yield f"{path}, line {number}", fields
-                elif fields:
+                data, _, comment = line.partition(";")
+                fields = data.split()
+                if len(fields) >= FIELDS or not fields:
+                    yield f"{path}, line {number}", fields, comment
+                else:
                     raise Refused(
                         f"{path}, line {number}: a job has {FIELDS} fields with spaces between them, not "
                         f"{len(fields)}. Begin a comment with `;`, and name a gzipped log NAME.gz"

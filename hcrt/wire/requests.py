@@ -131,6 +131,10 @@ class Stop(Message):
     reason: str
 
 
+class IsStopping(Message):
+    """Answered with whether the launch is on its way out."""
+
+
 class Share(Message):
     """Broadcast the blob sent with this to every node. Answered with the share's id."""
 
@@ -178,6 +182,7 @@ Request = (
     | Compact
     | Drain
     | Stop
+    | IsStopping
     | Share
     | Unshare
     | Seen

@@ -156,6 +156,30 @@ SEARCH = """
 """
 
 
+STUBBORN = """
+    import os, signal, time
+    import hcrt
+
+    def linger():
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), os._exit(0)))
+        open("began", "w")
+        time.sleep(60)
+
+    with hcrt.Cube(1, dir="run") as cube:
+        if not os.path.exists("began"):
+            cube.submit(linger)
+            while not os.path.exists("began"):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_new_driver_waits_for_the_launch_of_a_killed_one_to_end(tmp_path):
+    drive(tmp_path, STUBBORN, code=-9)
+    drive(tmp_path, STUBBORN)
+    assert [job.state for job in load(RunDirectory(tmp_path / "run")).jobs.values()] == ["cancelled"]
+
+
 def test_a_search_that_is_killed_three_times_ends_alike_and_repeats_nothing(tmp_path):
     for kill_at in (5, 14, 30):
         drive(tmp_path, SEARCH, "killed", kill_at, code=-9)

@@ -88,3 +88,9 @@ def test_bad_input_is_refused_with_its_cause(tmp_path, name, data, words, messag
     result = run(tmp_path, data, *words.split(), name=name)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_the_size_defaults_to_the_logs_maxprocs(tmp_path):
+    stated = run(tmp_path, b"; MaxProcs: 2\n" + LOG.encode(), "--json").stdout
+    assert stated == run(tmp_path, LOG.encode(), "-n", "2", "--json").stdout
+    assert stated != run(tmp_path, b"; MaxProcs: 2\n" + LOG.encode(), "-n", "64", "--json").stdout

@@ -149,6 +149,16 @@ def test_an_edit_that_changes_no_result_runs_nothing(study, edit):
     assert [job.state for job in load(study.rundir).jobs.values() if not job.removed] == ["done"] * 4
 
 
+def test_a_case_is_known_by_its_folder_when_its_values_and_its_place_change(study):
+    study.finish()
+    study.edit("cases.csv", "a,1,5,x\nb,2", "c,0,0,z\na,1,5,x\nb,9")
+    assert study.revise() | {"plot": ""} == {
+        "heat-1": "it is new",
+        "heat-3": "its command changed",
+        "plot": "",
+    }
+
+
 def test_a_lost_output_is_made_again_and_a_stale_one_is_deleted(study):
     study.finish()
     (study.folder / "runs/a/out").unlink()
