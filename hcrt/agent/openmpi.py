@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from hcrt.wire.environment import OPEN_MPI_SHORTCUTS, OPEN_MPI_TRANSPORTS
 from hcrt.wire.pmi import public_name
 
-_TRANSPORT_CHOICES = (*OPEN_MPI_TRANSPORTS, "OMPI_MCA_mtl", "OMPI_MCA_osc")
+_TRANSPORT_CHOICES = (*OPEN_MPI_TRANSPORTS, "OMPI_MCA_mtl")
 _SHARED_MEMORY_USERS = ("btl_vader", "btl_sm", "btl_smcuda", "osc_sm", "osc_rdma", "osc_ucx")
 
 

@@ -16,7 +16,7 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
 
 # For a world on one machine. Open MPI then spends no time on looking for networks: up to a second a start.
-OPEN_MPI_TRANSPORTS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
+OPEN_MPI_TRANSPORTS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_osc": "^ucx"}
 # The same for UCX and hwloc, which it loads anyway. Other programs read these too.
 OPEN_MPI_SHORTCUTS = {"UCX_MEM_EVENTS": "no", "HWLOC_COMPONENTS": "-gl,-opencl,-pci,-linuxio"}
 # Every mpirun would otherwise bind its ranks to the machine's first cores.

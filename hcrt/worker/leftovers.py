@@ -3,7 +3,8 @@
 A pending receive, or a message that nobody has matched, holds one of MPICH's request objects. MPICH counts
 those in its pool, but has no call that tells. So the count is found by experiment, among the library's own
 variables. It is trusted only once it has shown both kinds of leftover between the job's own ranks, because
-a network module may keep unmatched messages to itself.
+a network module may keep unmatched messages to itself. Open MPI's count, from `free_lists.py`, must pass the
+same proof.
 """
 
 import contextlib
@@ -11,13 +12,18 @@ import ctypes
 import functools
 import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from hcrt.worker.free_lists import FreeLists
+
+_Count = Callable[[], int]  # Of the requests and messages that the library holds.
+
 # Leaked communicators cannot reach the next job, but MPICH has only 2,048. Their handles count up.
 _MOST_COMMUNICATORS = 128
+_MOST_FREE_ITEMS = 4096  # Open MPI's lists never shrink, and each check walks them.
 _HANDLE_INDEX = (1 << 26) - 1
 _SEARCHED_AT_ONCE, _MOST_SEARCHED = 1 << 16, 1 << 21  # Integers.
 _SAMPLE, _TAG = 3, 32767
@@ -30,39 +36,40 @@ class LeftoverCheck:
     def __init__(self, mpi: Any) -> None:
         self._mpi = mpi
         self._probe = mpi.COMM_WORLD.Iprobe
+        self._lists = FreeLists(mpi) if mpi.get_vendor()[0] == "Open MPI" else None
         self._take_in_messages()  # They would upset the experiments.
         # No receive of the job's can take a message from this communicator. Unlike Dup, making it cannot be
         # confused with a collective that only some ranks have begun.
         group = mpi.COMM_WORLD.Get_group()
         private = mpi.COMM_WORLD.Create_group(group, _TAG)
-        self._pool = self._prove(private)
+        self._held = self._prove(private)
         private.Free()
         group.Free()
 
     @property
     def proved(self) -> bool:
         """Whether leftovers can be seen. If not, which all ranks agree on, they are taken to be there."""
-        return self._pool is not None
+        return self._held is not None
 
     def is_clean(self) -> bool:
         """Return whether no message or request is left. Call this once no peer can be sending."""
-        return not (self._take_in_messages() or self._pool is None or _held(self._pool))
+        return not (self._take_in_messages() or self._held is None or self._held())
 
     def has_traffic(self) -> bool:
         """Return the opposite of `is_clean`, except that persistent requests do not count."""
-        if self._take_in_messages() or self._pool is None:
+        if self._take_in_messages() or self._held is None:
             return True
-        if not _held(self._pool):
+        if not self._held():
             return False
         items, kind = gc.get_referents(*gc.get_objects()), self._mpi.Prequest
-        return _held(self._pool) > len({item.handle for item in items if type(item) is kind and item})
+        return self._held() > len({item.handle for item in items if type(item) is kind and item})
 
     def is_crowded(self) -> bool:
         """Return whether jobs have leaked so many communicators that MPI could run out."""
         spare = self._mpi.COMM_SELF.Dup()
-        index: int = spare.handle & _HANDLE_INDEX
+        index: int = spare.py2f() & _HANDLE_INDEX
         spare.Free()
-        return index > _MOST_COMMUNICATORS
+        return index > _MOST_COMMUNICATORS or bool(self._lists and self._lists.allocated() > _MOST_FREE_ITEMS)
 
     def has_buffer(self) -> bool:
         """Return whether a buffer for Bsend was attached, and detach it. Call this only if `is_clean`."""
@@ -75,27 +82,28 @@ class LeftoverCheck:
     def _take_in_messages(self) -> bool:
         return bool(self._probe() or self._probe())
 
-    def _prove(self, comm: Any) -> memoryview | None:
+    def _prove(self, comm: Any) -> _Count | None:
         """Pass one message round the ranks, and return the count if it showed that message on all of them.
 
         The message says whether every rank so far has seen it. Nothing else is sent meanwhile, which could
         be mistaken for it.
         """
         before, after = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
-        pool = next((pool for pool in _candidates(comm) if _shows_receive(pool, comm, before)), None)
+        candidates = [self._lists.in_use] if self._lists else _candidates(comm)
+        held = next((held for held in candidates if _shows_receive(held, comm, before)), None)
         seen = bytearray([True])
         first_send = comm.Isend(b"\1", after, _TAG) if comm.rank == 0 else self._mpi.REQUEST_NULL
         comm.Probe(before, _TAG)
         if comm.size > 1:
             first_send.Wait()  # Its own request must not be taken for the message.
-        unmatched = _held(pool) if pool else 0
+        unmatched = held() if held else 0
         comm.Recv(seen, before, _TAG)
         first_send.Wait()
-        seen[0] &= pool is not None and _held(pool) < unmatched
+        seen[0] &= held is not None and held() < unmatched
         if comm.rank:
             comm.Send(seen, after, _TAG)
         comm.Bcast(seen)
-        return pool if seen[0] else None
+        return held if seen[0] else None
 
 
 @functools.cache
@@ -104,8 +112,8 @@ def of(mpi: Any) -> LeftoverCheck:
     return LeftoverCheck(mpi)
 
 
-def _candidates(comm: Any) -> Iterator[memoryview]:
-    """Yield the pairs of integers whose second goes down and up with the number of free requests."""
+def _candidates(comm: Any) -> Iterator[_Count]:
+    """Yield a count for each pair of MPICH's integers whose second follows its free requests."""
     variables = _variables_of_mpi()
     for start in range(1, len(variables), _SEARCHED_AT_ONCE):
         part = variables[start : start + _SEARCHED_AT_ONCE]
@@ -114,19 +122,19 @@ def _candidates(comm: Any) -> Iterator[memoryview]:
         for request in requests:
             request.Free()
         for at in start + np.flatnonzero(part == lowered + _SAMPLE):
-            yield variables[at - 1 : at + 1].data
+            yield functools.partial(_in_use, variables[at - 1 : at + 1].data)
 
 
-def _shows_receive(pool: memoryview, comm: Any, source: int) -> bool:
-    before = _held(pool)
+def _shows_receive(held: _Count, comm: Any, source: int) -> bool:
+    before = held()
     receive = comm.Irecv(bytearray(), source, _TAG - 1)
-    shown = _held(pool) > before
+    shown = held() > before
     receive.Cancel()
     receive.Wait()
     return shown
 
 
-def _held(pool: memoryview) -> int:
+def _in_use(pool: memoryview) -> int:
     """Return the requests in use. A pool has the number of all its objects, then that of the free ones."""
     return pool[0] - pool[1]
 

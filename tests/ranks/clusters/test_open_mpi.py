@@ -13,12 +13,13 @@ import psutil
 import pytest
 
 import hcrt
-from tests.helpers.cubes import by_value, ranks_of, until
+from tests.helpers.cubes import by_value, ranks_of, until, world
 from tests.helpers.open_mpi import COMPILERS, as_hcrts_library, mpirun
 from tests.helpers.program import BIN
 
 by_value(__name__)
 
+QUICK = {"OMPI_MCA_pml": "ob1", "UCX_MEM_EVENTS": "no"}
 SUM = "from mpi4py import MPI; print(MPI.get_vendor()[0], MPI.COMM_WORLD.allreduce(1))"
 
 
@@ -210,9 +211,7 @@ def is_running(pid, program):
 def test_a_job_spans_machines(machines, tmp_path, monkeypatch, build):
     monkeypatch.setenv("HCRT_MPIEXEC", str(machines.mpiexec))
     with hcrt.Cube(4, dir=tmp_path / "run", mpiexec_args=["-hosts", "alpha:3,beta:2"]) as cube:
-        everywhere = cube.options(
-            ranks=4, timeout=60, env={"UCX_MEM_EVENTS": "no", "HWLOC_COMPONENTS": "-gl"}
-        )
+        everywhere = cube.options(ranks=4, timeout=60, env=QUICK)
         for compiler in COMPILERS.values():
             before = machines.bytes_sent("beta")
             assert everywhere.run([build(compiler)]).result().stdout == "4 ranks, sum 10\n"
@@ -220,3 +219,30 @@ def test_a_job_spans_machines(machines, tmp_path, monkeypatch, build):
             with pytest.raises(hcrt.JobFailed, match="rank 1 called MPI_Abort"):
                 everywhere.run([build(compiler, "endings.c"), "abort"]).result()
     until(lambda: not any(machine.processes() or machine.shared_memory() for machine in machines))
+
+
+LEFTOVERS = {
+    "nothing": lambda comm: comm.allreduce(1),
+    "a message": lambda comm: comm.rank or comm.send(1, 1),
+    "a large message": lambda comm: comm.rank or comm.Isend(bytes(1 << 20), 1),
+    "a receive from anyone": lambda comm: comm.rank or comm.Irecv(bytearray(4)),
+    "a broadcast": lambda comm: comm.rank or comm.Bcast(bytearray(4)),
+    "a matched probe": lambda comm: comm.mprobe() if comm.rank else comm.send(1, 1),
+    "a message on a duplicate": lambda comm: (lambda own: own.rank or own.send(1, 1))(comm.Dup()),
+}
+
+
+def test_on_open_mpi_a_crew_stays_warm_unless_its_job_leaves_something(monkeypatch, version):
+    def leave(name):
+        LEFTOVERS[name](world())
+        return os.getpid()
+
+    for name, value in as_hcrts_library(version).items():
+        monkeypatch.setenv(name, value)
+    with hcrt.Cube(2) as cube:
+        pair = cube.options(ranks=2, timeout=60)
+        kept = [n for n in LEFTOVERS if pair.submit(leave, n).result() == pair.submit(os.getpid).result()]
+        assert kept == ["nothing"]
+        # On a network, a message could be under way unseen.
+        tcp = pair.options(env={"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo", **QUICK})
+        assert tcp.submit(leave, "nothing").result() != tcp.submit(os.getpid).result()
