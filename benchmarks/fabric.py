@@ -16,7 +16,7 @@ from hcrt.topology.faults import Faults
 from hcrt.topology.network import parse_network
 from hcrt.wire.blob import Blob
 from hcrt.wire.loop import Loop
-from hcrt.wire.system import mpi_library
+from hcrt.wire.mpi import mpi_library
 
 SIZE = 64 << 20
 
@@ -146,6 +146,9 @@ if __name__ == "__main__":
         for size in LAUNCHES:
             command = [BIN / "mpiexec", "-n", size, sys.executable, __file__, size]
             subprocess.run(
-                command, env=mpi_environment(16, mpi_library()) | dict(os.environ), check=True, timeout=300
+                command,
+                env=mpi_environment(16, mpi_library().description) | dict(os.environ),
+                check=True,
+                timeout=300,
             )
         path_sets()

@@ -3,12 +3,12 @@ import os
 import pytest
 
 from hcrt.fabric.environment import mpi_environment
-from hcrt.wire.system import mpi_library
+from hcrt.wire.mpi import mpi_library
 
 
 def pytest_configure(config):
     if config.getoption("--with-mpi"):
-        os.environ.update(mpi_environment(16, mpi_library()) | dict(os.environ))
+        os.environ.update(mpi_environment(16, mpi_library().description) | dict(os.environ))
 
 
 @pytest.fixture(scope="session")
