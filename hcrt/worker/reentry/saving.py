@@ -119,7 +119,6 @@ class _Saver(pickles.Pickler):
         self._due: deque[Variable] = deque()
         self._members: list[Variable] = []  # Of classes and modules, and not yet named by the loop's code.
         self._names: set[str] = set()
-        self._namespaces = {id(vars(module)): name for name, module in _modules()}
 
     def run(self, roots: dict[str, object], others: list[object]) -> None:
         for name, value in roots.items():
@@ -158,8 +157,8 @@ class _Saver(pickles.Pickler):
             return _Call("frame", self._program.frames.index(holder))
         if not isinstance(holder, dict):
             return holder
-        if id(holder) in self._namespaces:
-            return _Call("namespace", self._namespaces[id(holder)])
+        if _is_of_module(holder):
+            return _Call("namespace", holder["__name__"])
         return self._once(holder, "private_namespace", self._survey.name_of(holder), holder.get("__name__"))
 
     def _once(self, item: object, method: str, *arguments: object) -> _Call:
@@ -189,8 +188,8 @@ class _Saver(pickles.Pickler):
     def _call_for(self, item: Any, name: str | None) -> _Call | None:
         """Return how the loader is to get an object, or None if it is pickled as usual."""
         kind = type(item)
-        if kind is dict and id(item) in self._namespaces:
-            return _Call("namespace", self._namespaces[id(item)])
+        if kind is dict and _is_of_module(item):
+            return _Call("namespace", item["__name__"])
         if kind in (list, dict, set, bytearray):
             if name is None:
                 return None
@@ -332,5 +331,6 @@ class _Saver(pickles.Pickler):
         return _Call("file", found, path, raw.name, position)
 
 
-def _modules() -> list[tuple[str, ModuleType]]:
-    return [(name, module) for name, module in list(sys.modules.items()) if type(module) is ModuleType]
+def _is_of_module(namespace: dict[Any, Any]) -> bool:
+    name = namespace.get("__name__")
+    return type(name) is str and getattr(sys.modules.get(name), "__dict__", None) is namespace

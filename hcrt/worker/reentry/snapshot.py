@@ -6,12 +6,16 @@ memory goes straight between the arrays and the file, so neither end makes a cop
 """
 
 import io
+import mmap
 import os
 import pickle
 import struct
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from hcrt.wire import pickles
@@ -25,6 +29,7 @@ from hcrt.worker.reentry.survey import Survey
 
 _MAGIC = b"hcrt 2\n\0"  # Format 1 begins with a small count.
 _FRONT = struct.Struct("<8sQ")
+_PIECE = 8 << 20
 
 Record = tuple[int, list[int]]  # Where its pickle begins, and where each block of memory does.
 OldRecord = list[memoryview]  # In format 1: a pickle of the state and the global generators, and its buffers.
@@ -43,6 +48,10 @@ class RecordFile:
     def write(self, data: Any) -> None:
         rest = pickle.PickleBuffer(data).raw()
         self._admit(self.size + len(rest))
+        if len(rest) > _PIECE and self.size + len(rest) <= os.fstat(self.fd).st_size:
+            _in_pieces(partial(_write_mapped, self.fd), rest, self.size)
+            self.size += len(rest)
+            return
         while rest:
             count = os.pwrite(self.fd, rest, self.size)
             self.size, rest = self.size + count, rest[count:]
@@ -104,9 +113,7 @@ class Snapshot:
         start, offsets = self.heading.records[loop - 1]
 
         def read_block(number: int, memory: memoryview) -> None:
-            done = 0
-            while done < len(memory):
-                done += os.preadv(self._blob.fd, [memory[done:]], offsets[number] + done) or len(memory)
+            _in_pieces(lambda piece, at: os.preadv(self._blob.fd, [piece], at), memory, offsets[number])
 
         with self._open(start) as file:
             loader = Loader(file, survey, read_block)
@@ -123,6 +130,22 @@ class Snapshot:
         file = open(f"/proc/self/fd/{self._blob.fd}", "rb")  # noqa: SIM115
         file.seek(offset)
         return file
+
+
+def _in_pieces(copy: Callable[[memoryview, int], object], memory: memoryview, offset: int) -> None:
+    """Copy each piece of memory to or from its place in a file. Two threads shorten the job's pause."""
+    if len(memory) <= _PIECE:
+        copy(memory, offset)
+        return
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda at: copy(memory[at : at + _PIECE], offset + at), range(0, len(memory), _PIECE)))
+
+
+def _write_mapped(fd: int, piece: memoryview, offset: int) -> None:
+    """Write to pages that exist already, which is faster through a mapping."""
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    with mmap.mmap(fd, lead + len(piece), mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=offset - lead) as pages:
+        np.frombuffer(pages, np.uint8)[lead:] = np.frombuffer(piece, np.uint8)
 
 
 class _Format1(pickle.Unpickler):
