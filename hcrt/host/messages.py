@@ -28,7 +28,9 @@ class MessageRouter:
         self._send = send
         self._directory = Directory(run_state.jobs, life.run_of)
         self._stalls = Stalls(loop, run_state, life.runs, send)
-        self._undelivered = UndeliveredMessages(loop, rundir.letters, run_state, self._directory, send, blame)
+        self._undelivered = UndeliveredMessages(
+            loop, rundir.undelivered, run_state, self._directory, send, blame
+        )
         self.close = self._undelivered.discard_ended
 
     def handle(self, node: int, event: ForHost, blobs: Sequence[Blob]) -> None:

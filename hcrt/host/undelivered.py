@@ -59,7 +59,7 @@ class UndeliveredMessages:
         job, rank = undelivered.to
         if self._run_state.jobs[job].state in _OVER_FOR_GOOD:
             return
-        last = undelivered.posts[-1].letters[0]
+        last = undelivered.posts[-1].messages[0]
         name = "-".join(map(str, (rank, *last.sender, last.number or last.taken)))
         # Not in the background: the journal is about to say that the sender need never run again.
         checkpoints.write(path := self._folder / str(job) / name, [Blob.of(encode(undelivered)), *blobs])

@@ -10,14 +10,14 @@ from hcrt.node.uplink import Uplink
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import encode
-from hcrt.wire.mail import Mail, Parcels, Taken
+from hcrt.wire.mail import Envelopes, Incoming, Taken
 
 Copy = tuple[int, int]  # A node that keeps a message until it is taken, and its serial there.
 
 
 class Untaken(NamedTuple):
     job: int
-    letter: bytes  # Encoded, so that it can be a key.
+    message: bytes  # Encoded, so that it can be a key.
     copies: list[Copy]  # The worker was given the first. A sender that moves sends another.
 
 
@@ -25,8 +25,8 @@ class _Pile:
     """The untaken messages of one worker."""
 
     def __init__(self, entries: Iterable[Untaken] = ()) -> None:
-        self.by_letter = {entry.letter: entry for entry in entries}
-        self.by_copy = {entry.copies[0]: entry for entry in self.by_letter.values()}
+        self.by_message = {entry.message: entry for entry in entries}
+        self.by_copy = {entry.copies[0]: entry for entry in self.by_message.values()}
 
 
 class Inbox:
@@ -34,32 +34,36 @@ class Inbox:
         self._uplink = uplink
         self._piles: defaultdict[int, _Pile] = defaultdict(_Pile)  # By crew.
 
-    def arrive(self, header: Parcels, delivery: Delivery) -> None:
+    def arrive(self, header: Envelopes, delivery: Delivery) -> None:
         origin, body = delivery.source, delivery.body
-        for parcel in header.parcels:
-            if parcel.node != self._uplink.address:
+        for envelope in header.envelopes:
+            if envelope.node != self._uplink.address:
                 continue
-            worker, to = self._uplink.workers.get(parcel.crew), parcel.letter.to
+            worker, to = self._uplink.workers.get(envelope.crew), envelope.message.to
             if not (worker and worker.page[slots.SINCE] and (worker.page[slots.JOB], worker.rank) == to):
-                self._answer(Taken(origin, [parcel.serial], bounced=True))
+                self._answer(Taken(origin, [envelope.serial], bounced=True))
                 continue
-            pile, letter, copy = self._piles[parcel.crew], encode(parcel.letter), (origin, parcel.serial)
-            if known := pile.by_letter.get(letter):
+            pile, message, copy = (
+                self._piles[envelope.crew],
+                encode(envelope.message),
+                (origin, envelope.serial),
+            )
+            if known := pile.by_message.get(message):
                 if copy not in known.copies:
                     known.copies.append(copy)
                 continue
-            pile.by_letter[letter] = pile.by_copy[copy] = Untaken(to[0], letter, [copy])
+            pile.by_message[message] = pile.by_copy[copy] = Untaken(to[0], message, [copy])
             if header.is_blob:
-                worker.channel.send(Mail(parcel, origin, 0), [Blob.of(body)])
+                worker.channel.send(Incoming(envelope, origin, 0), [Blob.of(body)])
             else:
                 data = body if isinstance(body, bytes) else bytes(body.view)
-                worker.channel.send(Mail(parcel, origin, data))
+                worker.channel.send(Incoming(envelope, origin, data))
 
     def taken(self, crew: int, taken: Taken) -> None:
         pile = self._piles[crew]
         for serial in taken.serials:
             if entry := pile.by_copy.pop((taken.origin, serial), None):
-                del pile.by_letter[entry.letter]
+                del pile.by_message[entry.message]
                 self._answer_all(entry.copies[1:], bounced=False)
         self._answer(taken)
 
@@ -71,7 +75,7 @@ class Inbox:
             self._answer_all([copy for each in entries if each.job != running for copy in each.copies], True)
 
     def detach(self, crew: int) -> list[Untaken]:
-        return list(self._piles.pop(crew, _Pile()).by_letter.values())
+        return list(self._piles.pop(crew, _Pile()).by_message.values())
 
     def resume(self, crew: int, entries: list[Untaken]) -> None:
         if entries:

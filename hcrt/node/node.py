@@ -41,14 +41,14 @@ from hcrt.wire.control import (
     Tally,
 )
 from hcrt.wire.loop import Loop
-from hcrt.wire.mail import ForNode, Parcels, Taken
+from hcrt.wire.mail import Envelopes, ForNode, Taken
 from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST, Roster
 
 BEAT_PERIOD = 1.0
 
 _FromAgent = Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Crowded | Keep
-_decode_header = msgspec.msgpack.Decoder(Hold | Restore | RecordHeader | Probe | Parcels | Taken).decode
+_decode_header = msgspec.msgpack.Decoder(Hold | Restore | RecordHeader | Probe | Envelopes | Taken).decode
 
 
 class Node:
@@ -111,7 +111,7 @@ class Node:
                 self._handle_host(HOST, header, [Blob.of(delivery.body)])
             case RecordHeader():
                 self._modules.records.arrive(header, delivery.body)
-            case Parcels():
+            case Envelopes():
                 self._inbox.arrive(header, delivery)
             case Taken():
                 self._outbox.taken(header)

@@ -1,4 +1,4 @@
-"""The letters that a node's workers have sent, kept until their receivers have taken them."""
+"""The messages that a node's workers have sent, kept until their receivers have taken them."""
 
 import itertools
 from collections import defaultdict
@@ -16,12 +16,12 @@ from hcrt.wire.mail import (
     Address,
     Answer,
     Cleared,
+    Envelope,
+    Envelopes,
     ForNode,
-    Letter,
     Locate,
     Located,
-    Parcel,
-    Parcels,
+    MessageHeader,
     Party,
     Post,
     Posted,
@@ -42,9 +42,9 @@ class Unsettled(NamedTuple):
 
 @dataclass(eq=False)
 class _Sending:
-    """One body, and those of its letters that are to be sent next."""
+    """One body, and those of its messages that are to be sent next."""
 
-    letters: dict[int, Letter]  # By serial.
+    messages: dict[int, MessageHeader]  # By serial.
     body: bytes | Blob
     mode: str
     channel: LoopChannel | None  # To its sender, if that has ever been here.
@@ -62,10 +62,10 @@ class _Held:
 
 @dataclass
 class _Thread:
-    """The letters from one rank to a rank of another job."""
+    """The messages from one rank to a rank of another job."""
 
     last: int = 0
-    untaken: dict[int, tuple[Letter, _Sending]] = field(default_factory=dict)  # By serial.
+    untaken: dict[int, tuple[MessageHeader, _Sending]] = field(default_factory=dict)  # By serial.
 
 
 class Outbox:
@@ -74,7 +74,7 @@ class Outbox:
         self._serials = itertools.count(1)
         self._addresses: dict[Party, Address] = {}
         self._held: dict[Party, _Held] = {}
-        self._out: dict[int, tuple[Parcel, _Sending]] = {}
+        self._out: dict[int, tuple[Envelope, _Sending]] = {}
         self._kept: dict[
             int, _Sending
         ] = {}  # By serial, the first sending of each message that is not taken.
@@ -82,17 +82,17 @@ class Outbox:
         self._threads: dict[LoopChannel | None, dict[tuple[Party, Party], _Thread]] = {}
 
     def post(self, channel: LoopChannel | None, post: Post, blobs: Sequence[Blob]) -> None:
-        letters = {next(self._serials): letter for letter in post.letters}
+        messages = {next(self._serials): message for message in post.messages}
         body = blobs[post.body] if isinstance(post.body, int) else post.body
-        sending = _Sending(letters, body, post.mode, channel, not post.again)
-        self._kept |= dict.fromkeys(letters, sending)
+        sending = _Sending(messages, body, post.mode, channel, not post.again)
+        self._kept |= dict.fromkeys(messages, sending)
         if not post.again:
             self._unanswered[channel] = sending
-        for serial, letter in letters.items():
-            if channel and letter.to[0] != letter.sender[0]:
+        for serial, message in messages.items():
+            if channel and message.to[0] != message.sender[0]:
                 threads = self._threads.setdefault(channel, {})
-                thread = threads.setdefault((letter.sender, letter.to), _Thread())
-                thread.last, thread.untaken[serial] = letter.number, (letter, sending)
+                thread = threads.setdefault((message.sender, message.to), _Thread())
+                thread.last, thread.untaken[serial] = message.number, (message, sending)
         self._send(sending)
 
     def handle(self, command: ForNode, blobs: Sequence[Blob]) -> None:
@@ -106,41 +106,43 @@ class Outbox:
                 worker.channel.send(command)
 
     def taken(self, taken: Taken) -> None:
-        cleared: defaultdict[LoopChannel | None, dict[int, Letter]] = defaultdict(dict)
+        cleared: defaultdict[LoopChannel | None, dict[int, MessageHeader]] = defaultdict(dict)
         for serial in filter(self._out.__contains__, taken.serials):
-            parcel, sending = self._out.pop(serial)
+            envelope, sending = self._out.pop(serial)
             if taken.bounced:
-                self._addresses.pop(parcel.letter.to, None)
+                self._addresses.pop(envelope.message.to, None)
                 delay = min(2 * sending.delay, _LONGEST_RETRY)
                 again = _Sending(
-                    {serial: parcel.letter}, sending.body, sending.mode, sending.channel, delay=delay
+                    {serial: envelope.message}, sending.body, sending.mode, sending.channel, delay=delay
                 )
                 self._uplink.loop.after(sending.delay, partial(self._send, again))
             else:
-                cleared[sending.channel][serial] = parcel.letter
-        for channel, letters in cleared.items():
-            self._clear(channel, letters)
+                cleared[sending.channel][serial] = envelope.message
+        for channel, messages in cleared.items():
+            self._clear(channel, messages)
 
     def lose(self, node: int) -> None:
         """What a node that has gone down was holding is sent again, to wherever its job goes on."""
         self._addresses = {to: address for to, address in self._addresses.items() if address[0] != node}
         # One that was delivered elsewhere may have moved to that node with its receiver.
         out = self._out.items()
-        self._bounce([serial for serial, (parcel, by) in out if parcel.node == node or not by.owes_answer])
+        self._bounce(
+            [serial for serial, (envelope, by) in out if envelope.node == node or not by.owes_answer]
+        )
 
     def detach(self, channel: LoopChannel, job: int) -> Unsettled:
         """Stop delivering a running job's messages, and return them."""
-        left: defaultdict[_Sending, list[Letter]] = defaultdict(list)
+        left: defaultdict[_Sending, list[MessageHeader]] = defaultdict(list)
         for serial, sending in list(self._kept.items()):
-            if sending.channel is channel and (letter := sending.letters[serial]).sender[0] == job:
-                left[sending].append(letter)
+            if sending.channel is channel and (message := sending.messages[serial]).sender[0] == job:
+                left[sending].append(message)
                 del self._kept[serial]
                 self._out.pop(serial, None)
         posts: list[tuple[Post, bytes | None]] = []
-        for sending, letters in left.items():
+        for sending, messages in left.items():
             body, again, sending.owes_answer = sending.body, not sending.owes_answer, False
             payload, content = (0, bytes(body.view)) if isinstance(body, Blob) else (body, None)
-            posts.append((Post(letters, payload, sending.mode, again), content))
+            posts.append((Post(messages, payload, sending.mode, again), content))
         if latest := self._unanswered.pop(
             channel, None
         ):  # It may be taken already, and not yet acknowledged.
@@ -164,33 +166,34 @@ class Outbox:
                 self._leave_with_host(sender, to, thread)
 
     def _leave_with_host(self, sender: Party, to: Party, thread: _Thread) -> None:
-        taken = next((letter.previous for letter, _ in thread.untaken.values()), thread.last)
-        posts = [Post([Letter(sender, 0, to, 0, 0, taken, False)], b"", "single", True)]
+        taken = next((message.previous for message, _ in thread.untaken.values()), thread.last)
+        posts = [Post([MessageHeader(sender, 0, to, 0, 0, taken, False)], b"", "single", True)]
         blobs: list[Blob] = []
-        for letter, sending in thread.untaken.values():
+        for message, sending in thread.untaken.values():
             body = sending.body
-            posts.append(Post([letter], len(blobs) if isinstance(body, Blob) else body, sending.mode, True))
+            posts.append(Post([message], len(blobs) if isinstance(body, Blob) else body, sending.mode, True))
             if isinstance(body, Blob):
                 blobs.append(body)
         self._uplink.tell(Undelivered(to, posts), blobs)
 
     def _send(self, sending: _Sending) -> None:
-        if self._kept.keys().isdisjoint(sending.letters):  # Its sender has moved, and taken it along.
+        if self._kept.keys().isdisjoint(sending.messages):  # Its sender has moved, and taken it along.
             return
-        for letter in sending.letters.values():
-            if letter.to not in self._addresses:
-                self._hold(sending, letter.to)
+        for message in sending.messages.values():
+            if message.to not in self._addresses:
+                self._hold(sending, message.to)
                 return
-        parcels = [
-            Parcel(letter, serial, *self._addresses[letter.to]) for serial, letter in sending.letters.items()
+        envelopes = [
+            Envelope(message, serial, *self._addresses[message.to])
+            for serial, message in sending.messages.items()
         ]
-        self._out.update({parcel.serial: (parcel, sending) for parcel in parcels})
-        header, fabric = encode(Parcels(parcels, isinstance(sending.body, Blob))), self._uplink.fabric
-        done = partial(self._sent, sending, parcels)
-        if len(parcels) == 1:
-            fabric.send(parcels[0].node, header, sending.body, mode=sending.mode, done=done)
+        self._out.update({envelope.serial: (envelope, sending) for envelope in envelopes})
+        header, fabric = encode(Envelopes(envelopes, isinstance(sending.body, Blob))), self._uplink.fabric
+        done = partial(self._sent, sending, envelopes)
+        if len(envelopes) == 1:
+            fabric.send(envelopes[0].node, header, sending.body, mode=sending.mode, done=done)
         else:
-            fabric.broadcast([parcel.node for parcel in parcels], header, sending.body, done=done)
+            fabric.broadcast([envelope.node for envelope in envelopes], header, sending.body, done=done)
 
     def _hold(self, sending: _Sending, to: Party) -> None:
         if to not in self._held:
@@ -219,22 +222,22 @@ class Outbox:
             self._uplink.loop.after(delay, partial(self._uplink.tell, Locate(answer.to)))
 
     def _sent(
-        self, sending: _Sending, parcels: list[Parcel], result: Receipt | Unreachable | Coverage
+        self, sending: _Sending, envelopes: list[Envelope], result: Receipt | Unreachable | Coverage
     ) -> None:
         if isinstance(result, Coverage):
-            missed = [parcel for parcel in parcels if parcel.node not in result.reached]
+            missed = [envelope for envelope in envelopes if envelope.node not in result.reached]
         else:
-            missed = parcels if isinstance(result, Unreachable) else []
-        missed = [parcel for parcel in missed if self._out.get(parcel.serial, (None,))[0] is parcel]
+            missed = envelopes if isinstance(result, Unreachable) else []
+        missed = [envelope for envelope in missed if self._out.get(envelope.serial, (None,))[0] is envelope]
         if missed and sending.owes_answer:
-            for parcel in parcels:
-                self._out.pop(parcel.serial, None)
-                self._addresses.pop(parcel.letter.to, None)
-            names = ", ".join(self._uplink.network.name(parcel.node) for parcel in missed)
+            for envelope in envelopes:
+                self._out.pop(envelope.serial, None)
+                self._addresses.pop(envelope.message.to, None)
+            names = ", ".join(self._uplink.network.name(envelope.node) for envelope in missed)
             error = str(result) if isinstance(result, Unreachable) else f"no path leads to {names}"
             self._give_up(sending, Posted(error, unreachable=True))
         else:  # Its sender has been told that it is on its way, so it is never given up.
-            self._bounce([parcel.serial for parcel in missed])
+            self._bounce([envelope.serial for envelope in missed])
             self._answer(sending, Posted())
 
     def _answer(self, sending: _Sending, posted: Posted) -> None:
@@ -244,19 +247,21 @@ class Outbox:
             sending.channel.send(posted)
 
     def _give_up(self, sending: _Sending, posted: Posted) -> None:
-        self._clear(sending.channel, sending.letters, failed=sending.owes_answer)
+        self._clear(sending.channel, sending.messages, failed=sending.owes_answer)
         self._answer(sending, posted)
 
-    def _clear(self, channel: LoopChannel | None, letters: dict[int, Letter], failed: bool = False) -> None:
+    def _clear(
+        self, channel: LoopChannel | None, messages: dict[int, MessageHeader], failed: bool = False
+    ) -> None:
         threads = self._threads.get(channel, {})
-        for serial, letter in letters.items():
+        for serial, message in messages.items():
             self._kept.pop(serial, None)
-            if thread := threads.get((letter.sender, letter.to)):
+            if thread := threads.get((message.sender, message.to)):
                 thread.untaken.pop(serial, None)
                 if failed:
-                    thread.last = letter.previous
+                    thread.last = message.previous
         if channel:
-            channel.send(Cleared(list(letters.values())))
+            channel.send(Cleared(list(messages.values())))
 
     def _bounce(self, serials: list[int]) -> None:
         self.taken(Taken(self._uplink.address, serials, bounced=True))

@@ -30,7 +30,7 @@ class RunDirectory:
         self.launch_log = self.path / "launch.log"
         self.all_checkpoints = self.path / "checkpoints"
         self.undo_logs = self.path / "files"
-        self.letters = self.path / "letters"
+        self.undelivered = self.path / "letters"  # Format 1 gave it this name.
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], records: Iterable[Record]) -> "RunDirectory":

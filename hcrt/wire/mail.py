@@ -1,9 +1,9 @@
-"""The messages behind `hcrt.net`.
+"""What workers, nodes and the host tell each other in order to deliver the messages of `hcrt.net`.
 
-A letter stays with its sender's node until the receiving worker has taken it. If that worker has moved or not
-begun, its node bounces the letter, and the sender's node asks the host for the address and tries again. The
-receiver's count of what it has had from each sender moves with it, drops repeats and restores the order.
-So whenever a letter may have been lost, it is safe to send it again.
+A message stays with its sender's node until the receiving worker has taken it. If that worker has moved or
+not begun, its node bounces the message, and the sender's node asks the host for the address and tries again.
+The receiver's count of what it has had from each sender moves with it, drops repeats and restores the order.
+So whenever a message may have been lost, it is safe to send it again.
 """
 
 from msgspec import Struct
@@ -14,7 +14,9 @@ Party = tuple[int, int]  # A job and a rank of it.
 Address = tuple[int, int]  # A node and a crew.
 
 
-class Letter(Struct, array_like=True, gc=False):
+class MessageHeader(Struct, array_like=True, gc=False):
+    """All of a message but its body. Checkpoints hold these, so the fields keep their order."""
+
     sender: Party
     attempt: int
     to: Party
@@ -27,43 +29,45 @@ class Letter(Struct, array_like=True, gc=False):
 class Post(Message):
     """From a worker: one body, for one receiver or for several in a broadcast."""
 
-    letters: list[Letter]
+    messages: list[MessageHeader]
     body: Payload
     mode: str
     again: bool  # It has been sent before. It gets no answer, and is never given up.
 
 
 class Posted(Message):
-    """To that worker: the letters have reached their nodes, or wait for a job that has not begun."""
+    """To that worker: the messages have reached their nodes, or wait for a job that has not begun."""
 
     error: str = ""
     unreachable: bool = False
 
 
-class Parcel(Struct, array_like=True, gc=False):
-    letter: Letter
+class Envelope(Struct, array_like=True, gc=False):
+    """A message with the address that it is being sent to."""
+
+    message: MessageHeader
     serial: int  # At the sender's node.
     node: int
     crew: int
 
 
-class Parcels(Message):
+class Envelopes(Message):
     """The header of a body on the fabric. Each node that gets it picks out its own."""
 
-    parcels: list[Parcel]
+    envelopes: list[Envelope]
     is_blob: bool
 
 
-class Mail(Message):
-    """To the receiving worker."""
+class Incoming(Message):
+    """To the receiving worker: a message that has reached its node."""
 
-    parcel: Parcel
+    envelope: Envelope
     origin: int
     body: Payload
 
 
 class Taken(Message):
-    """From the receiving worker, by way of its node, to the node that keeps these letters."""
+    """From the receiving worker, by way of its node, to the node that keeps these messages."""
 
     origin: int
     serials: list[int]
@@ -71,9 +75,9 @@ class Taken(Message):
 
 
 class Cleared(Message):
-    """To the sending worker: these letters need keeping no longer."""
+    """To the sending worker: these messages need keeping no longer."""
 
-    letters: list[Letter]
+    messages: list[MessageHeader]
 
 
 class ForHost(Message):
@@ -123,7 +127,7 @@ class Stalled(Question):
 
     seconds: float
     peer: Party | None  # The one rank that can end it, if not just any can.
-    writers: list[int]  # The jobs that the asker has had letters from.
+    writers: list[int]  # The jobs that the asker has had messages from.
 
 
 class Answer(ForNode):
@@ -134,6 +138,6 @@ class Answer(ForNode):
     may_come: bool = False  # There is no such job, but one may yet be submitted.
 
 
-ForWorker = Mail | Posted | Cleared | Answer
+ForWorker = Incoming | Posted | Cleared | Answer
 MailCommand = Located | Undelivered | ForWorker
 MailEvent = Locate | Post | Taken | Undelivered | Lookup | Stalled

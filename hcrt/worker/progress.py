@@ -31,9 +31,9 @@ from hcrt.wire.control import (
     Waiting,
 )
 from hcrt.worker import generators, leftovers, sources
-from hcrt.worker.causes import describe
+from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.link import Link, live_mpi
-from hcrt.worker.mailbox import Letters, Mailbox
+from hcrt.worker.mailbox import Mailbox, MailboxState
 from hcrt.worker.reentry import Declined
 
 if TYPE_CHECKING:  # They are imported when a job first needs them, which most never do.
@@ -72,13 +72,13 @@ class LoopProgress:
         self._holding = self._stopped = False
         self._attempt = int(os.environ["HCRT_ATTEMPT"])
         self._mark = snapshot.heading.mark if snapshot else mark()
-        self._mailbox = Mailbox(node, snapshot.heading.letters or Letters()) if snapshot else None
+        self._mailbox = Mailbox(node, snapshot.heading.mailbox or MailboxState()) if snapshot else None
         if snapshot:
             generators.rewind(self._mark)
             with self._reentering():
                 self._begin_again(snapshot)
         elif self._attempt > 1 and self._log_path.exists():
-            self._files.start_over(self._attempt)
+            self._files.start_over(self._attempt, node.setup.size)
 
     def expect_loop(self) -> None:
         """The job's code mentions `iterate`, so follow its files from now on, and not just from its loop."""
@@ -88,12 +88,13 @@ class LoopProgress:
         """The job's code has returned or raised. If hcrt has made it raise, end the process."""
         if "_files" not in vars(self):
             return
+        returned = not ((error := sys.exception()) and exit_code(error))
         if self._snapshot and not self._snapshot.heading.is_move:
             self._files.give_up(self._crew)
-            if self._loops or not sys.exception():  # Starting over may help. After other errors it cannot.
+            if self._loops or returned:  # Starting over may help. After other errors it cannot.
                 self._decline("did not get back to its loop")
         self._recorder.close()
-        self._files.close()
+        self._files.close(returned)
         if self._stopped:
             _exit_in_order()
 
@@ -287,7 +288,7 @@ class LoopProgress:
         setup, is_move = self._node.setup, command.node is not None
         saved, blobs = Saved(command.crew, command.pause), []
         heading = Heading(
-            self._mark, point, [], self._mailbox.letters if self._mailbox else None, is_move=is_move
+            self._mark, point, [], self._mailbox.state if self._mailbox else None, is_move=is_move
         )
         neighbours = setup.size if setup.on_one_machine else min(setup.size, os.cpu_count() or 1)
         self._files.pass_point(point)
@@ -312,7 +313,7 @@ class LoopProgress:
                 )
         if is_move and (edited := sources.changed()):
             raise Declined(f"runs {edited}, which has been edited since and would be run as it is now")
-        if self._mailbox and self._mailbox.letters.replay is None:
+        if self._mailbox and self._mailbox.state.replay is None:
             raise Declined(
                 "has received more through hcrt.net outside its loops than can be kept for a replay"
             )

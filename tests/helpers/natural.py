@@ -5,7 +5,9 @@ A file called `move`, `crash` or `stop` in the job's folder makes it wait half-w
 """
 
 import array
+import atexit
 import collections
+import contextlib
 import csv
 import ctypes
 import dataclasses
@@ -36,6 +38,7 @@ SIGNS = {"move", "crash", "stop", "waiting"}  # The files through which tests an
 def pause(i):
     """Wait in one step until hcrt wants the job to hold, and die in a later one, if the test asks."""
     place = hcrt.here()
+    time.sleep(float(os.environ.get("NAP", 0)))
     if place.job is None or place.resumed or place.attempt > 1 or not SIGNS & set(os.listdir()):
         return
     node = sys.modules["hcrt.worker.link"].current
@@ -370,13 +373,30 @@ def temporary_folder():
         return len(os.listdir(folder))
 
 
+def left_to_the_exit():
+    import h5py
+
+    atexit.register(Path("exit handler").touch)
+    never_closed = h5py.File("never-closed.h5", "w")
+    with gzip.open("out.gz", "wt") as gz:
+        loop(lambda _, i: print(i, file=gz) or never_closed.attrs.create(str(i), i))
+
+
 def counter_in_a_file():
     Path("count").write_text("0")
     loop(lambda _, i: Path("count").write_text(str(int(Path("count").read_text()) + i)))
 
 
-def result(name):
-    return repr(globals()[name]())
+def result(names):
+    """Run programs one after the other. If there are several, each has a folder of its own."""
+    if "," not in names:
+        return repr(globals()[names]())
+    results = []
+    for name in names.split(","):
+        os.makedirs(name, exist_ok=True)
+        with contextlib.chdir(name):
+            results.append(globals()[name]())
+    return repr(results)
 
 
 if __name__ == "__main__":

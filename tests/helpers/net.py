@@ -15,7 +15,7 @@ def await_file(path):
         time.sleep(0.01)
 
 
-def letter(sender, number):
+def message(sender, number):
     """Small, middling and, now and then, several chunks long."""
     size = 300_000 if number % 16 == 15 else 9000 if number % 4 == 3 else 1
     return sender, number, np.arange(size) * (sender + 1) + number
@@ -24,13 +24,13 @@ def letter(sender, number):
 def check(received, counts):
     sender, number, data = received
     assert number == counts.get(sender, 0)
-    assert np.array_equal(data, letter(sender, number)[2])
+    assert np.array_equal(data, message(sender, number)[2])
     counts[sender] = number + 1
 
 
 def produce(to, count, mode="single"):
     for number in range(count):
-        hcrt.net.send(letter(0, number), 0, job=to, mode=mode)
+        hcrt.net.send(message(0, number), 0, job=to, mode=mode)
 
 
 def consume(count, gate=None):
@@ -47,23 +47,23 @@ def all_to_all(count, modes=("single", "redundant")):
     me, counts = hcrt.here(), {}
     for number in range(count):
         for rank in range(me.size):
-            hcrt.net.send(letter(me.rank, number), rank, mode=modes[number % len(modes)])
+            hcrt.net.send(message(me.rank, number), rank, mode=modes[number % len(modes)])
     for _ in range(count * me.size):
         check(hcrt.net.recv(), counts)
     return [counts[rank] for rank in range(me.size)]
 
 
 def cast(root):
-    sent = letter(root, 15)
+    sent = message(root, 15)
     received = hcrt.net.broadcast(sent if hcrt.here().rank == root else None, root)
     return np.array_equal(received[2], sent[2])
 
 
 def stream(to, stop, mode):
-    """Send until the file appears, then 20 letters more and an end mark. Return their number."""
+    """Send until the file appears, then 20 messages more and an end mark. Return their number."""
     number, left = 0, 20
     while left:
-        hcrt.net.send(letter(0, number), 0, job=to, mode=mode)
+        hcrt.net.send(message(0, number), 0, job=to, mode=mode)
         number, left = number + 1, left - stop.exists()
     hcrt.net.send(None, 0, job=to, mode=mode)
     return number

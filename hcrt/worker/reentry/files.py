@@ -56,10 +56,11 @@ class JobFiles:
         """Have the audit hook report to this object, as it does from the start."""
         _follow(self)
 
-    def start_over(self, attempt: int) -> None:
-        if self._log.path.exists():
-            with self.unobserved():
-                self._log.undo(0, f"attempt {attempt}")
+    def start_over(self, attempt: int, ranks: int) -> None:
+        """Take back what earlier attempts have appended, unless the last one did all its work."""
+        with self.unobserved(), contextlib.suppress(OSError):  # The job will meet that error for itself.
+            self._log.settle(ranks)
+            self._log.undo(0, f"attempt {attempt}")
 
     def repeat(self, saved: SavedFiles, point: int, attempt: int | None) -> None:
         """The code before the loop is about to run again: in this attempt from a checkpoint, or in a move."""
@@ -170,9 +171,9 @@ class JobFiles:
         with self.unobserved(), contextlib.suppress(OSError):  # Then the successors had no log either.
             self._log.outlast_successors(successors)
 
-    def close(self) -> None:
+    def close(self, returned: bool) -> None:
         _follow(None)
-        self._log.close()
+        self._log.close(returned)
 
     def unobserved(self) -> contextlib.ExitStack:
         """Return a context in which what this thread does to files is hcrt's own doing."""

@@ -20,8 +20,9 @@ import xxhash
 
 from hcrt.wire import pickles
 from hcrt.wire.blob import Blob
+from hcrt.wire.mail import MessageHeader
 from hcrt.worker import generators
-from hcrt.worker.mailbox import Letters
+from hcrt.worker.mailbox import MailboxState
 from hcrt.worker.reentry import arrays, saving
 from hcrt.worker.reentry.files import SavedFiles
 from hcrt.worker.reentry.loading import Loader
@@ -30,6 +31,7 @@ from hcrt.worker.reentry.survey import Survey
 _MAGIC = b"hcrt 2\n\0"  # Format 1 begins with a small count.
 _FRONT = struct.Struct("<8sQ")
 _PIECE = 8 << 20
+_RENAMED = {"hcrt.worker.mailbox.Letters": MailboxState, "hcrt.wire.mail.Letter": MessageHeader}
 
 Record = tuple[int, list[int]]  # Where its pickle begins, and where each block of memory does.
 OldRecord = list[memoryview]  # In format 1: a pickle of the state and the global generators, and its buffers.
@@ -90,7 +92,7 @@ class Heading(NamedTuple):
     mark: generators.Mark  # The random generators as the job was first entered.
     point: int
     records: list[Any]  # One for each loop so far.
-    letters: Letters | None
+    mailbox: MailboxState | None
     files: SavedFiles | None = None  # None in format 1.
     python: str = ""  # Its version, since records hold bytecode.
     is_move: bool = False
@@ -105,8 +107,8 @@ class Snapshot:
                 self.heading = Heading(**pickle.load(file))
         else:
             parts = iter(pickles.unpack(blob.view))
-            mark, point, letters, counts = _Format1(io.BytesIO(next(parts))).load()
-            self.heading = Heading(mark, point, [[next(parts) for _ in range(n)] for n in counts], letters)
+            mark, point, mailbox, counts = _Format1(io.BytesIO(next(parts))).load()
+            self.heading = Heading(mark, point, [[next(parts) for _ in range(n)] for n in counts], mailbox)
 
     def load(self, loop: int, survey: Survey) -> Loader:
         """Restore what a loop's record holds, in place where the survey has found counterparts."""
@@ -149,5 +151,7 @@ def _write_mapped(fd: int, piece: memoryview, offset: int) -> None:
 
 
 class _Format1(pickle.Unpickler):
+    """Reads a heading that names the mailbox's classes as format 1 did."""
+
     def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module, name)
+        return _RENAMED.get(f"{module}.{name}") or super().find_class(module, name)

@@ -8,6 +8,7 @@ still have the real file open, unharmed.
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import shutil
@@ -101,6 +102,16 @@ class UndoLog:
             self._append(Change("undone", point, by=by))
             return shared
 
+    def settle(self, ranks: int) -> None:
+        """Forget all changes if every rank has returned since the last undoing, for they are then results."""
+        with self.locked():
+            since = itertools.takewhile(
+                lambda record: record.kind != "undone", reversed(_read(self._content()))
+            )
+            endings = [record.by for record in since if record.kind == "ended"]
+            if endings and "exception" not in endings and len(endings) >= ranks:
+                self._append(Change("undone"))
+
     def become_successor(self, crew: str) -> bool:
         """Make a move's old processes wait for this one's death, and return whether the move is still on."""
         self._lock(fcntl.LOCK_SH, _SUCCESSOR_LOCK)
@@ -121,10 +132,11 @@ class UndoLog:
         self._lock(fcntl.LOCK_UN, _SUCCESSOR_LOCK)
         self.undo(REPEATING, f"after {crew}")
 
-    def close(self) -> None:
-        if self.fd is not None:
+    def close(self, returned: bool) -> None:
+        if self.fd is not None or self.path.exists():  # Another rank may have begun it.
             with contextlib.suppress(OSError):
-                self.add(Change("ended"))
+                self.add(Change("ended", by="return" if returned else "exception"))
+        if self.fd is not None:
             os.close(self.fd)
             self.fd = None
 

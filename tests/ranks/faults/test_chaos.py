@@ -91,8 +91,8 @@ class Mixture:
             case "loop":
                 return self.loop(ranks - 1, 5, 1000, checkpoint_every=0.01)
             case "ring":
-                letters = [x + (rank - 1) % ranks for rank in range(ranks)]
-                return self.expect(self.on(ranks).submit(work.ring, x), letters, hcrt.Job.rank_results)
+                messages = [x + (rank - 1) % ranks for rank in range(ranks)]
+                return self.expect(self.on(ranks).submit(work.ring, x), messages, hcrt.Job.rank_results)
 
 
 def printed(job):

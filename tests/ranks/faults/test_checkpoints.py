@@ -1,6 +1,7 @@
 """Checkpoints of `iterate` jobs, on real ranks."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -14,7 +15,8 @@ from hcrt.schedule.records import Checkpointed, Requeued
 from tests.helpers import work
 from tests.helpers.cubes import by_value, record
 from tests.helpers.faults import doomed_cube, journal, node_processes, small_disk, spring, workers_of
-from tests.helpers.program import TIMEOUT, signal_all, until
+from tests.helpers.paths import DATA
+from tests.helpers.program import TIMEOUT, Shell, signal_all, until
 
 by_value(__name__)
 
@@ -92,6 +94,17 @@ def test_a_checkpoint_that_does_not_fit_on_the_disk_costs_the_job_nothing(folder
         Path("go").touch()
         steps, checksum, _ = job.result(TIMEOUT)
         assert checksum == work.mixed(1, steps, 100_000)
+
+
+def test_a_checkpoint_and_undelivered_messages_of_format_1_are_resumed(folder):
+    shutil.copytree(DATA / "format-1-net", "d")
+    shell = Shell(folder)
+    shell.hcrt("resume", "--dir", "d")
+    total = sum(range(4)) + sum(range(97))
+    for rank in range(2):
+        printed = shell.hcrt("logs", "talker", "--rank", str(rank), "--dir", "d").stdout
+        assert printed == f"checkpoint hello from {1 - rank} {total} 97 98 99\n"
+    assert shell.hcrt("logs", "late", "--dir", "d").stdout == "left behind\n"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What a module takes along: its rank, its arguments, its mail and its files."""
+"""What a module takes along: its rank, its arguments, its messages and its files."""
 
 import ctypes
 import os
@@ -38,12 +38,12 @@ def test_a_large_state_and_every_kind_of_argument_arrive(stage):
     assert stage.events(moved, Moved)[0].size > 2 * 8 * count
 
 
-def test_letters_follow_a_job_that_moves_in_order_and_once(stage):
+def test_messages_follow_a_job_that_moves_in_order_and_once(stage):
     def reader():
         greeting = hcrt.net.recv()  # Received again, from a copy, each time that the job is entered.
 
         def step(got, i):
-            time.sleep(0.004)  # The writer is faster, so there is always unread mail.
+            time.sleep(0.004)  # The writer is faster, so some messages are always unread.
             return [*got, hcrt.net.recv()]
 
         return greeting, hcrt.iterate(step, list, until=lambda got: got and got[-1] is None)

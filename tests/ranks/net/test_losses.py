@@ -1,4 +1,4 @@
-"""What becomes of letters when their senders or receivers fail, and of waits that nobody can end."""
+"""What becomes of messages when their senders or receivers fail, and of waits that nobody can end."""
 
 import math
 import os
@@ -23,7 +23,7 @@ def kill(cube, address):
     until(lambda: node()["state"] == "down")
 
 
-def test_letters_outlive_their_senders_node(cube, tmp_path):
+def test_messages_outlive_their_senders_node(cube, tmp_path):
     gate = cube.options(on="000").submit(await_file, tmp_path / "go")
     consumer = cube.options(after=gate).submit(consume, 40)
     cube.options(on="100").submit(produce, consumer.id, 40).result()
@@ -76,7 +76,7 @@ def test_a_consumer_that_runs_again_is_told_what_it_has_lost(cube, tmp_path, pro
     assert producer_ends or isinstance(sender.exception(), hcrt.Refused)
 
 
-def test_letters_outlive_the_launch(tmp_path):
+def test_messages_outlive_the_launch(tmp_path):
     shell = Shell(tmp_path)
     shell.write("consumer.py", "import hcrt, work\nwork.count()\nprint([hcrt.net.recv() for _ in range(3)])")
     shell.write("producer.py", "import hcrt\nfor n in range(3): hcrt.net.send(n, 0, 'consumer')")

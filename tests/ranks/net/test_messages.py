@@ -8,14 +8,14 @@ import pytest
 
 import hcrt
 from tests.helpers.cubes import by_value, record, running, until
-from tests.helpers.net import all_to_all, await_file, cast, check, consume, letter, produce
+from tests.helpers.net import all_to_all, await_file, cast, check, consume, message, produce
 
 by_value(__name__)
 
 MIB = 1 << 20
 
 
-def test_letters_arrive_once_and_in_order_whatever_their_sizes_and_modes(cube):
+def test_messages_arrive_once_and_in_order_whatever_their_sizes_and_modes(cube):
     assert cube.options(ranks=5).submit(all_to_all, 17).rank_results() == [[17] * 5] * 5
 
 
@@ -36,7 +36,7 @@ def test_a_broadcast_reaches_every_rank(cube, ranks):
     assert cube.options(ranks=ranks).submit(cast, ranks // 2).rank_results() == [True] * ranks
 
 
-def test_recv_and_collectives_do_not_take_each_others_letters(cube):
+def test_recv_and_collectives_do_not_take_each_others_messages(cube):
     def job():
         rank = hcrt.here().rank
         hcrt.net.send("before", 1 - rank)
@@ -89,7 +89,7 @@ def test_a_name_can_be_used_again_and_its_job_submitted_second(cube):
         producer.result()
 
 
-def test_letters_wait_for_a_job_that_runs_after_their_sender(cube, tmp_path):
+def test_messages_wait_for_a_job_that_runs_after_their_sender(cube, tmp_path):
     producer = cube.submit(produce, "heir", 40)
     assert cube.options(name="heir", after=producer).submit(consume, 40).result() == 40
     until(lambda: not list(cube.dir.glob("letters/*")))
@@ -100,7 +100,7 @@ def test_a_stream_follows_both_of_its_jobs_as_they_move(cube, tmp_path):
 
     def producer(to):
         def step(state, number):
-            hcrt.net.send(letter(0, number), 0, to)
+            hcrt.net.send(message(0, number), 0, to)
             time.sleep(0.002)
             return number + 1
 
@@ -110,7 +110,7 @@ def test_a_stream_follows_both_of_its_jobs_as_they_move(cube, tmp_path):
 
     def consumer():
         def step(counts, _):
-            time.sleep(0.005)  # Slower than the producer, so that letters are waiting at each move.
+            time.sleep(0.005)  # Slower than the producer, so that messages are waiting at each move.
             received = hcrt.net.recv()
             check(received, counts) if received else counts.update(over=True)
             return counts
@@ -125,7 +125,7 @@ def test_a_stream_follows_both_of_its_jobs_as_they_move(cube, tmp_path):
     assert receiver.result() == sender.result()
 
 
-def test_scripts_exchange_letters(cube):
+def test_scripts_exchange_messages(cube):
     ask = "import hcrt; hcrt.net.send(hcrt.here().job, 1, 'oracle'); print(hcrt.net.recv())"
     answer = "import hcrt; hcrt.here().rank and hcrt.net.send(42, 0, hcrt.net.recv())"
     oracle = cube.options(name="oracle", ranks=2).run(["python", "-c", answer])
@@ -133,7 +133,7 @@ def test_scripts_exchange_letters(cube):
     oracle.result()
 
 
-def test_unread_letters_do_not_reach_the_next_job_of_a_crew(cube):
+def test_unread_messages_do_not_reach_the_next_job_of_a_crew(cube):
     def leave():
         hcrt.net.send("stale", 1 - hcrt.here().rank)
         hcrt.net.permute(None, [1, 0])
