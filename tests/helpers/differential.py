@@ -128,12 +128,12 @@ class Bench:
 
 
 def _read(folder):
-    return {path.name: _content(path) for path in folder.iterdir()}
+    return {"a folder" if path.is_dir() else path.name: _content(path) for path in folder.iterdir()}
 
 
 def _content(path):
     if path.is_dir():
-        return "a folder"
+        return None  # A temporary one, whose name is random.
     if path.suffix != ".h5":
         return path.read_bytes()
     try:

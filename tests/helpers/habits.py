@@ -175,7 +175,7 @@ ENDINGS = {
     "exception": "raise ValueError('on purpose')",
     "sys.exit": "sys.exit(3)",
     "message": "sys.exit('no input')",
-    "Ctrl-C": "raise KeyboardInterrupt",
+    "Ctrl-C": "libc.fflush(None); raise KeyboardInterrupt",
     "os._exit": "sys.stdout.flush(); libc.fflush(None); os._exit(4)",
     "killed": "sys.stdout.flush(); libc.fflush(None); os.kill(os.getpid(), signal.SIGKILL)",
 }
