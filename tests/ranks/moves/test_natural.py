@@ -3,19 +3,23 @@
 Either all that it needs is carried over, or it is not entered again, for a reason that names the cause.
 """
 
+import gzip
+import json
 import os
 import pkgutil
-import subprocess
-import sys
+import re
+from pathlib import Path
 
+import h5py
 import pytest
 
 import hcrt
 from hcrt.schedule.records import Checkpointed, Noted, Requeued
 from tests.helpers import natural
 from tests.helpers.cubes import by_value, until
-from tests.helpers.moves import TIMEOUT
-from tests.helpers.program import BIN
+from tests.helpers.moves import TIMEOUT, await_file
+from tests.helpers.program import Shell, finish
+from tests.helpers.undisturbed import contents, plain_run, prepared
 
 by_value(__name__)
 
@@ -56,19 +60,6 @@ def ranks_of(name):
     return 2 if name == "ranks_together" else 1
 
 
-def prepared(folder, *signs):
-    folder.mkdir()
-    (folder / "appended").write_text("from before\n")
-    for sign in signs:
-        (folder / sign).touch()
-    return folder
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in natural.SIGNS)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     """Return what a program leaves when plain Python runs it."""
@@ -76,10 +67,7 @@ def undisturbed(tmp_path_factory):
 
     def run(name):
         if name not in left:
-            folder = prepared(tmp_path_factory.mktemp(name) / "plain")
-            launcher = [BIN / "mpiexec", "-n", "2"] if ranks_of(name) > 1 else []
-            subprocess.run([*launcher, sys.executable, natural.__file__, name], cwd=folder, check=True)
-            left[name] = contents(folder)
+            left[name] = plain_run(tmp_path_factory.mktemp(name) / "plain", name, ranks_of(name))
         return left[name]
 
     return run
@@ -142,3 +130,105 @@ def test_a_move_is_declined_and_the_cause_named(stage, undisturbed, name, cause)
 def test_after_a_declined_checkpoint_a_job_starts_over(stage, undisturbed, name):
     _, folder = crash(stage, name, lambda job: stage.events(job, Noted))
     assert contents(folder) == undisturbed(name)
+
+
+def test_a_file_that_carries_the_state_makes_a_job_start_over(stage, undisturbed):
+    job, folder = crash(stage, "counter_in_a_file", lambda job: stage.events(job, Checkpointed))
+    assert contents(folder) == undisturbed("counter_in_a_file")
+    assert f"reads {folder / 'count'} in its loop, which has changed" in restarts(stage, job)[0]
+
+
+def test_an_obstacle_is_shown_before_any_checkpoint_is_due(stage):
+    for name in ("python_generator", "hdf5"):
+        job = stage.submit(1, call, name, cwd=prepared(stage.folder / name, "move"))
+        until(lambda job=job, name=name: re.search(DECLINED[name], stage.record(job)["reason"]))
+
+
+@pytest.mark.parametrize("name", ["open_files", "files_opened_in_steps", "mapped_files"])
+def test_a_move_that_is_given_up_leaves_the_files_unharmed(stage, undisturbed, name):
+    def job():
+        if hcrt.here().resumed:  # It does all that comes before its loop, and dies there.
+            hcrt.iterate = lambda *_: os._exit(3)
+        call(name)
+
+    folder = prepared(stage.folder / "job", "move")
+    doomed = stage.submit(1, job, cwd=folder)
+    await_file(folder / "waiting")
+    stage.await_movable(doomed)
+    with pytest.raises(hcrt.Refused, match="entered again, rank 0 exited with code 3"):
+        stage.cube.migrate(doomed)
+    doomed.result(TIMEOUT)
+    assert contents(folder) == undisturbed(name)
+
+
+def test_lines_of_another_job_in_the_same_file_are_never_cut(stage):
+    def job(word, crashes):
+        def step(_, i):
+            with open("shared", "a") as file:
+                print(word, i, file=file)
+            if crashes and i == 2 and hcrt.here().attempt == 1:
+                Path("waiting").touch()
+                await_file("die")
+                os._exit(1)
+
+        hcrt.iterate(step, None, 5)
+
+    crashing = stage.submit(1, job, "first", True, cwd=stage.folder, retries=1)
+    await_file(stage.folder / "waiting")
+    stage.submit(1, job, "second", False, cwd=stage.folder).result(TIMEOUT)
+    stage.touch("die")
+    crashing.result(TIMEOUT)
+    lines = (stage.folder / "shared").read_text().splitlines()
+    assert set(lines) == {f"{word} {i}" for word in ("first", "second") for i in range(5)}
+
+
+def stopped(shell, folder, script, names):
+    """Run each program as a job in a folder of its own, and stop the run when all are half-way."""
+    for name in names:
+        prepared(folder / name, "stop")
+    tables = (
+        f'[[job]]\nname = "{name}"\ncwd = "{name}"\ncommand = {json.dumps(["python", str(script), name])}\n'
+        for name in names
+    )
+    shell.write("jobs.toml", "".join(tables))
+    with shell.begin("run", "jobs.toml", "-n", "4", "--dir", "d") as process:
+        for name in names:
+            shell.await_file(f"{name}/waiting")
+        shell.hcrt("stop", "--dir", "d")
+        finish(process, 3)
+
+
+def test_a_stop_closes_files_and_a_resume_finishes_them(tmp_path, undisturbed):
+    shell, names = Shell(tmp_path), ["open_files", "hdf5", "left_to_the_exit", "generator_and_history"]
+    stopped(shell, tmp_path, natural.__file__, names)
+    so_far = [str(i) for i in range(natural.SAVED_AT)]
+    assert (tmp_path / "open_files/text").read_text().endswith("é 4\nend\n")
+    with h5py.File(tmp_path / "hdf5/out.h5") as file:
+        assert list(file) == so_far
+    with h5py.File(tmp_path / "left_to_the_exit/never-closed.h5") as file:
+        assert list(file.attrs) == so_far
+    assert gzip.decompress((tmp_path / "left_to_the_exit/out.gz").read_bytes()).decode().split() == so_far
+    assert (tmp_path / "left_to_the_exit/exit handler").exists()
+    reasons = {job["name"]: job["reason"] for job in shell.json("jobs", "--dir", "d")}
+    assert "starts over" in reasons["hdf5"] and "out.h5" in reasons["hdf5"]
+    assert "starts over" not in reasons["open_files"]
+
+    shell.hcrt("resume", "--dir", "d")
+    for name in ("open_files", "hdf5", "generator_and_history"):
+        assert contents(tmp_path / name) == undisturbed(name)
+
+
+def test_a_job_starts_over_if_its_code_or_its_output_has_changed(tmp_path):
+    shell, script = Shell(tmp_path), tmp_path / "script.py"
+    source = Path(natural.__file__).read_text()
+    script.write_text(source)
+    stopped(shell, tmp_path, script, ["generator_and_history", "open_files"])
+    script.write_text(source.replace("default_rng(1)", "default_rng(7)"))
+    os.remove(tmp_path / "open_files/binary")
+    shell.hcrt("resume", "--dir", "d")
+    journal = shell.read("d/journal.jsonl")
+    assert (
+        "script.py, which has been edited since" in journal and "binary, which has changed since" in journal
+    )
+    for name in ("generator_and_history", "open_files"):
+        assert contents(tmp_path / name) == plain_run(tmp_path / f"plain-{name}", name, script=script)
