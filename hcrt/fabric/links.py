@@ -7,6 +7,8 @@ the other way. So a peer that stops reading ties up only a fixed part of MPI's b
 
 MPI cannot sleep until a message comes. On one machine a sender therefore rings the receiver's doorbell, an
 empty datagram, after sending. Across machines, and during a long transfer, ranks test with a backoff.
+
+The loss of a machine can crash MPI. So in a world that spans machines only the poller calls it.
 """
 
 import contextlib
@@ -75,6 +77,8 @@ class Links:
         self._placers: dict[int, Placer] = {}
         self._to_ring: set[_Pipe] = set()
         self._busy: set[_Pipe] = set()  # Those with an MPI request that is not complete.
+        self._unsent: deque[tuple[_Pipe, int, Bytes, memoryview | None]] = deque()  # Each has its credit.
+        self._muted = False
         self._active = time.monotonic()
         loop.watch(self._bell.fileno(), self._answer_bell)
         loop.poller = self._poll
@@ -132,10 +136,18 @@ class Links:
         self._busy.discard(pipe)
         self._tell_if_drained(pipe)
 
+    def mute(self) -> None:
+        """Never call MPI again, and drop what is queued or sent from now on. A handler may call this."""
+        self._muted = True
+        self._unsent.clear()
+        for rank in list(self._pipes):
+            self.forget(rank)
+
     @property
     def flushed(self) -> bool:
         """Whether nothing is queued for a live rank or on its way to one."""
-        return not any(pipe.alive and (pipe.queue or pipe.sending) for pipe in self._pipes.values())
+        waiting = (pipe.alive and (pipe.queue or pipe.sending) for pipe in self._pipes.values())
+        return not (self._unsent or any(waiting))
 
     def _pipe(self, rank: int) -> _Pipe:
         return self._pipes.get(rank) or self._open(rank)
@@ -148,24 +160,38 @@ class Links:
             with contextlib.suppress(ConnectionRefusedError):  # It has died already.
                 bell.connect(f"{self._address}{rank}")
         pipe = self._pipes[rank] = _Pipe(rank, bell)
+        pipe.alive = not self._muted
         return pipe
 
-    def _post(self, pipe: _Pipe, tag: int, data: Bytes) -> None:
-        request = self._short.Isend(data, pipe.rank, tag | pipe.owed << _CREDIT_SHIFT)
+    def _post(self, pipe: _Pipe, tag: int, data: Bytes, piece: memoryview | None = None) -> None:
+        tag |= pipe.owed << _CREDIT_SHIFT
         pipe.owed = 0
+        if self._spans_machines:
+            self._unsent.append((pipe, tag, data, piece))
+        else:
+            self._start_send(pipe, tag, data, piece)
+
+    def _start_send(self, pipe: _Pipe, tag: int, data: Bytes, piece: memoryview | None) -> None:
+        request = self._short.Isend(data, pipe.rank, tag)
         if not request.Test():
             pipe.sending.append(request)
             self._busy.add(pipe)
+        if piece:
+            pipe.sending.append(self._bulk.Isend(piece, pipe.rank))
+            self._busy.add(pipe)
+
+    def _send_and_ring(self) -> None:
+        while self._unsent:
+            if (message := self._unsent.popleft())[0].alive:
+                self._start_send(*message)
+        self.ring()
 
     def _pump(self, pipe: _Pipe) -> None:
         while pipe.credits and pipe.queue:
             tag, data, piece = pipe.queue.popleft()
             pipe.credits -= 1
-            self._post(pipe, tag, data)
+            self._post(pipe, tag, data, piece)
             pipe.backlog -= len(piece or data)
-            if piece:
-                pipe.sending.append(self._bulk.Isend(piece, pipe.rank))
-                self._busy.add(pipe)
             self._to_ring.add(pipe)
 
     def _tell_if_drained(self, pipe: _Pipe) -> None:
@@ -177,6 +203,8 @@ class Links:
 
     def ring(self) -> None:
         """Wake the ranks that have been sent something. The loop does so before it waits."""
+        if self._unsent:  # They would find nothing yet.
+            return
         for pipe in self._to_ring:
             if pipe.bell:
                 try:  # noqa: SIM105  # `suppress` would cost as much as the send.
@@ -188,10 +216,12 @@ class Links:
         self._to_ring.clear()
 
     def _poll(self) -> float | None:
-        if self._to_ring:
-            self.ring()
+        if self._muted:
+            return None
+        if self._to_ring or self._unsent:
+            self._send_and_ring()
         status, handled, empty = self._status, 0, 0
-        while empty < _EMPTY_TESTS and handled < _BATCH:
+        while empty < _EMPTY_TESTS and handled < _BATCH and not self._muted:
             if message := self._short.Improbe(status=status):
                 message.Recv(self._buffer)
                 self._arrive(status.source, status.tag, bytes(self._buffer[: status.count]))
@@ -202,8 +232,8 @@ class Links:
                     break
         if self._busy:
             handled += self._advance_all() or (not handled and self._persist())
-        if self._to_ring:
-            self.ring()
+        if self._to_ring or self._unsent:
+            self._send_and_ring()
         if handled:
             self._active = time.monotonic()
             return 0
@@ -257,7 +287,7 @@ class Links:
             self._to_ring.add(pipe)
 
     def _persist(self) -> bool:
-        for _ in range(_TESTS_PER_PIECE):
+        for _ in range(0 if self._muted else _TESTS_PER_PIECE):
             if self._short.Iprobe():
                 return True
         return self._advance_all()
@@ -268,7 +298,7 @@ class Links:
     def _advance(self, pipe: _Pipe) -> bool:
         """Test a pipe's requests, and return whether any has completed."""
         moved = False
-        while pipe.sending and pipe.sending[0].Test():
+        while pipe.alive and pipe.sending and pipe.sending[0].Test():
             pipe.sending.popleft()
             moved = True
         if pipe.alive and pipe.announced and pipe.receiving is None:

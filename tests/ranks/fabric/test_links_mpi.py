@@ -7,6 +7,8 @@ import signal
 import psutil
 import pytest
 
+from hcrt.wire.loop import Loop
+
 pytestmark = pytest.mark.mpi(min_size=6)
 
 SIZES = [0, 1, 8000, 8001, 30_000, 1 << 20, (1 << 20) + 1, 3 << 20]
@@ -71,3 +73,28 @@ def test_stopped_peers_stall_nobody_else_and_lose_nothing(rank, inbox):
         assert drained == [0] * 4
     elif rank.number <= 5:
         assert [data for _, data in inbox] == messages
+
+
+def test_across_machines_only_the_poller_calls_mpi_and_not_once_it_is_muted(rank):
+    from hcrt.fabric.links import Links
+    from tests.helpers.fabric_ranks import RecordingComm
+
+    loop, received = Loop(), []
+    machines = [str(number) for number in range(rank.size)]
+    links = Links(loop, RecordingComm(rank.comm), machines, f"mute-{rank.pids[0]}")
+    links.listen(0, lambda source, data: (received.append(data), links.send(source, 0, data), links.mute()))
+    rank.destinations.clear()
+    if rank.number == 0:
+        links.send(1, 0, b"first")
+        links.send(1, 0, b"second")
+        assert not rank.destinations
+        loop.run(lambda: links.flushed)
+    rank.comm.Barrier()
+    if rank.number == 1:
+        loop.run(lambda: received)
+        links.send(2, 0, b"later")
+        assert (loop.poller(), received, rank.destinations) == (None, [b"first"], set())
+        while not links._short.Iprobe():
+            pass
+        links._short.Recv(bytearray(6))  # MPI_Finalize would report it.
+    rank.meet()
