@@ -64,7 +64,9 @@ def preloaded(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("PYTHONPATH", f"{folder}:{folder}/site-packages")
-        with hcrt.Cube(1, preload=[*MODULES, *UNSEEDED, *DRAWN, *INSTALLED, "uses_library"]) as cube:
+        with hcrt.Cube(
+            1, preload=[*MODULES, *UNSEEDED, *DRAWN, *INSTALLED, "uses_library", "asyncio"]
+        ) as cube:
             yield cube
 
 
