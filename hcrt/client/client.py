@@ -5,6 +5,7 @@ thread never touches the socket, and changes the state in one step: it appends t
 """
 
 import contextlib
+import itertools
 import logging
 import os
 import queue
@@ -16,18 +17,25 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
+from hcrt.client.backlog import Backlog, Pickled
 from hcrt.client.connection import LOST, open_channel, own_job, submitter
-from hcrt.client.endings import Echo, conclude
+from hcrt.client.endings import conclude
 from hcrt.client.job import Job
+from hcrt.client.output import JobLogs
+from hcrt.client.spill import Spill
 from hcrt.errors import CubeLost, Refused
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire import inheritance
-from hcrt.wire.blob import LARGE, POOL_SECONDS, Blob, trim_pool
+from hcrt.wire.blob import LARGE, POOL_SECONDS, Blob, Extent, trim_pool
+from hcrt.wire.budget import COUNTED, Budget
 from hcrt.wire.requests import (
     Cancel,
+    Consumed,
+    Ending,
     Farewell,
     NewJob,
     News,
+    OnDisk,
     Refusal,
     Reply,
     Request,
@@ -38,13 +46,14 @@ from hcrt.wire.requests import (
 )
 
 _BUNDLE = 256  # Jobs that are sent together at most, so that work starts while a loop is still submitting.
+_ECHO_REPORT = LARGE // 8  # Well within what the host lets wait.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
 
 
 class _Submission(NamedTuple):
     job: Job[Any]
     new: NewJob
-    call: bytes | Blob
+    call: Pickled
     around: Submitter
 
 
@@ -59,11 +68,15 @@ class Client:
         self._last_words = last_words
         self.rundir = rundir
         self._channel = open_channel(rundir)
-        self._echo = Echo(rundir)
+        self._budget, self._spill, self._streams = Budget(), Spill(), itertools.count()
+        self._backlog = self.new_backlog(is_map=False)
+        self.logs = JobLogs(rundir, self._spill)
+        # For each `map` that may yet hold jobs back, the function that ends that, and its executor.
+        self.maps: dict[Callable[[bool], object], object] = {}
         self._parent = own_job(rundir)
         self._around: tuple[object, Submitter] | None = None
         self._told_around: Submitter | None = None
-        self._tickets = self._endings = self._acknowledged = self._bytes = 0
+        self._tickets = self._endings = self._acknowledged = self._bytes = self._echoed = 0
         self._lock = threading.Lock()  # Guards the five below.
         self._outbox: deque[_Submission | _Question] = deque()
         self._asked: dict[int, Future[Any]] = {}
@@ -80,6 +93,9 @@ class Client:
 
     def submit(self, job: Job[Any], new: NewJob, call: bytes | Blob, needs: Sequence[Job[Any]]) -> bool:
         """Queue a job, unless one that it needs has just succeeded: the host may have dropped that."""
+        queued: Pickled = call
+        if len(call) >= COUNTED:
+            queued = (job.backlog or self._backlog).admit(call, self._check_alive)
         around, inherited = self._around, inheritance.fingerprint()
         if not around or around[0] != (os.getcwd(), sys.path, _environment, inherited):
             around = self._around = (os.getcwd(), sys.path[:], dict(_environment), inherited), submitter()
@@ -91,12 +107,21 @@ class Client:
             # While the host has a bundle to answer, the next one grows.
             if not (self._sent or self._outbox) or len(self._outbox) == _BUNDLE - 1:
                 self._bell.put(True)
-            self._outbox.append(_Submission(job, new, call, around[1]))
+            self._outbox.append(_Submission(job, new, queued, around[1]))
         self._bytes += len(call)
-        if self._bytes >= LARGE:  # Calls must not pile up here faster than they are sent.
+        if self._bytes >= LARGE:  # Calls count towards their backlog only once they are sent.
             self._bytes = 0
             self.catch_up()
         return True
+
+    def new_backlog(self, is_map: bool = True) -> Backlog:
+        return Backlog(next(self._streams), self._budget, self._spill, self._report_consumed, is_map)
+
+    def finish_maps(self, executor: object = None, submit_rest: bool = True) -> None:
+        """Let the maps of an executor, or all maps, run to their ends without waiting for their readers."""
+        for finish, owner in list(self.maps.items()):
+            if executor in (None, owner):
+                finish(submit_rest)
 
     def ask(self, request: Request, blobs: Sequence[Blob] = ()) -> Any:
         return self.ask_later(request, blobs).result()
@@ -147,6 +172,17 @@ class Client:
             self._lost = self._lost or reason
             self._channel.socket.shutdown(socket.SHUT_RDWR)
 
+    def _check_alive(self) -> None:
+        if self._lost:
+            raise CubeLost(self._lost)
+
+    def _report_consumed(self, stream: int, weight: int) -> None:
+        self._tell(Consumed(stream, weight))
+
+    def _tell(self, request: Request) -> None:
+        with contextlib.suppress(CubeLost):
+            self._post(_Question(request, (), None))
+
     def _post(self, question: _Question) -> None:
         with self._lock:
             if self._lost:
@@ -188,11 +224,10 @@ class Client:
             if not isinstance(item := outbox[0], _Submission) or item.around is not around:
                 break
             outbox.popleft()
-            if isinstance(item.call, Blob):
-                item.new.call = len(blobs)
-                blobs.append(item.call)
-            else:
-                item.new.call = item.call
+            call = item.call
+            item.new.call = call if isinstance(call, bytes) else _enclose(call, blobs)
+            if len(call) >= COUNTED:
+                (item.job.backlog or self._backlog).add_call(item.job, call)
             request.jobs.append(item.new)
             jobs.append(item.job)
         return request, blobs
@@ -238,22 +273,38 @@ class Client:
 
     def _on_news(self, news: News, blobs: Sequence[Blob]) -> None:
         for number in news.started:
-            self._accepted[number].has_started = True
-        for number in news.printed:
-            self._echo.catch_up(number)
+            (job := self._accepted[number]).has_started = True
+            (job.backlog or self._backlog).remove_call(job)
+        for number, lines in news.printed:
+            self.logs.echo(number, lines, has_log=bool(self._accepted[number].argv))
+            self._echoed += len(lines)
+        frees_room = bool(blobs) or self._echoed >= _ECHO_REPORT
         for ending in news.endings:
             job = self._accepted[ending.job]
-            conclude(job, ending, blobs, self.rundir)
+            frees_room |= bool(job.argv)  # Its log, in a temporary run directory.
+            (backlog := job.backlog or self._backlog).remove_call(job)
+            if not (ending.weight and self._count_result(backlog, job, ending, blobs)):
+                conclude(job, ending, blobs, self.logs)
             job.keeps = None
-            self._echo.forget(ending.job)
+            self.logs.forget(ending.job)
         with self._lock:
             for ending in news.endings:
                 del self._accepted[ending.job]
         self._endings += len(news.endings)
-        if blobs or self._endings - self._acknowledged >= _BUNDLE // 8:
-            with contextlib.suppress(CubeLost):
-                self._post(_Question(Seen(self._endings), (), None))
-            self._acknowledged = self._endings
+        if frees_room or self._endings - self._acknowledged >= _BUNDLE // 8:
+            self._tell(Seen(self._endings, self._echoed))
+            self._acknowledged, self._echoed = self._endings, 0
+
+    @staticmethod
+    def _count_result(backlog: Backlog, job: Job[Any], ending: Ending, blobs: Sequence[Blob]) -> bool:
+        """Return whether the result has been put on disk, for its `map` to open in its turn."""
+        backlog.add_result(job, ending.weight)
+        value = ending.values[0]
+        if ending.state != "done" or job.is_cached:
+            return False
+        if extent := backlog.put_aside(blobs[value] if isinstance(value, int) else value):
+            job.succeed([], extent)
+        return bool(extent)
 
     def _do_chores(self) -> None:
         while True:
@@ -269,3 +320,11 @@ class Client:
             except Exception:
                 logging.getLogger("concurrent.futures").exception("exception calling a job's callback")
             chore = None  # It may be all that keeps a large result alive.
+
+
+def _enclose(call: Blob | Extent, blobs: list[Blob]) -> int | OnDisk:
+    blob = call.file if isinstance(call, Extent) else call
+    if blob not in blobs:
+        blobs.append(blob)
+    place = blobs.index(blob)
+    return OnDisk(place, call.offset, call.size, call.was_blob) if isinstance(call, Extent) else place

@@ -64,6 +64,7 @@ def _release_all() -> None:
     impatient = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) or "ipykernel" in sys.modules
     for hold in [hold for hold in list(_holds) if hold.pid == os.getpid()]:
         try:
+            hold.client.finish_maps(submit_rest=not impatient)
             concurrent.futures.wait([] if impatient else hold.client.unfinished())
         finally:
             hold.release()

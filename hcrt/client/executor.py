@@ -1,21 +1,20 @@
 """Submitting jobs with one set of options."""
 
 import concurrent.futures
-import contextlib
 import itertools
 import operator
 import os
 import subprocess
-import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
+from hcrt.client.backlog import Backlog
 from hcrt.client.client import Client
 from hcrt.client.history import History
 from hcrt.client.initializer import Initializer
 from hcrt.client.job import Job
+from hcrt.client.mapping import Mapping
 from hcrt.client.options import as_words, make_options
 from hcrt.client.pickling import pickle_call, pickle_initialized_call
 from hcrt.errors import Refused
@@ -74,21 +73,31 @@ class Executor(concurrent.futures.Executor):
         return Executor(self._client, self._history, self._initializer, options, self._size, self._cube)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
-        """Call `fn` on every rank of a job. It and its arguments are pickled now."""
+        """Call `fn` on every rank of a job. It and its arguments are pickled now.
+
+        This waits while the large arguments of queued jobs fill their share of memory.
+        """
+        return self._submit(fn, None, args, kwargs)
+
+    def _submit(self, fn: Callable[..., T], backlog: Backlog | None, args: Any, kwargs: Any) -> Job[T]:
         self._check_open()
         options = self._options
         task = Call(str(getattr(fn, "__name__", None) or type(fn).__name__), self._keeps_results)
         if options.launcher or not callable(fn):
             check_task(task, options)
             raise TypeError(f"{fn!r} is not callable; to run a command, use run()")
-        return (self._call_cached if options.cache else self._call)(task, fn, args, kwargs)
+        return (self._call_cached if options.cache else self._call)(task, fn, args, kwargs, backlog)
 
-    def _call(self, task: Call, fn: Callable[..., T], args: Any, kwargs: Any) -> Job[T]:
+    def _call(
+        self, task: Call, fn: Callable[..., T], args: Any, kwargs: Any, backlog: Backlog | None = None
+    ) -> Job[T]:
         client, options = self._client, self._options
         job: Job[T] = Job(client, self)
         while True:
             call, pickler = self._pickle(client, options.ranks > 1, fn, args, kwargs)
             new, needs = NewJob(task, options), pickler.jobs if pickler else ()
+            if backlog:
+                job.backlog, new.stream = backlog, backlog.id
             if needs:
                 new.needs = tuple({need.id for need in needs})
                 new.options = make_options(options, after=[*job_ids(options.after), *new.needs])
@@ -97,14 +106,16 @@ class Executor(concurrent.futures.Executor):
             if client.submit(job, new, call, needs):
                 return job
 
-    def _call_cached(self, task: Call, fn: Callable[..., T], args: Any, kwargs: Any) -> Job[T]:
+    def _call_cached(
+        self, task: Call, fn: Callable[..., T], args: Any, kwargs: Any, backlog: Backlog | None
+    ) -> Job[T]:
         from hcrt.client.cache import CallKey
 
         history, name = self._history, self._options.name
         setup = self._initializer and self._initializer.share
         key = CallKey(task.label, (fn, args, kwargs, setup), self._options)
         if not key.text:
-            return self._call(task, fn, args, kwargs)
+            return self._call(task, fn, args, kwargs, backlog)
         if job := history.cached(key.text, key.cwd, self):
             alias = f"{key.text} {name}"
             if name and name != history.name_of(job) and not history.cached(alias, key.cwd, self):
@@ -112,7 +123,7 @@ class Executor(concurrent.futures.Executor):
                 namer = Executor(self._client, history, None, Options(name=name), self._size, self._cube)
                 namer._call(Call(task.label, True, alias), identity, (job,), {})
             return job
-        job = self._call(Call(task.label, True, key.text), fn, args, kwargs)
+        job = self._call(Call(task.label, True, key.text), fn, args, kwargs, backlog)
         job.is_cached = True
         job.add_done_callback(lambda _: None if key.holds() else history.distrust(job.number))
         return job
@@ -143,15 +154,16 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("chunksize must be at least 1")
         if buffersize is not None and operator.index(buffersize) < 1:
             raise ValueError("buffersize must be None or at least 1")
-        deadline = None if timeout is None else time.monotonic() + timeout
-        calls = zip(*iterables, strict=False)
+        # Items may be taken after this has returned, when a list may have changed.
+        calls = zip(*(items[:] if type(items) is list else items for items in iterables), strict=False)
         if chunksize == 1:
-            return self._map(fn, calls, buffersize, deadline)
+            return self._map(fn, calls, buffersize, timeout)
         chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
-        results = self._map(run_chunk, ((fn, chunk) for chunk in chunks), buffersize, deadline)
+        results = self._map(run_chunk, ((fn, chunk) for chunk in chunks), buffersize, timeout)
         return (value for values in results for value in values)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._client.finish_maps(self._parent and self, submit_rest=not cancel_futures)
         self._closed = True
         jobs = [job for job in self._client.unfinished() if self in (job.executor, self._cube)]
         if cancel_futures and jobs:
@@ -160,42 +172,13 @@ class Executor(concurrent.futures.Executor):
             concurrent.futures.wait(jobs)
 
     def _map(
-        self,
-        fn: Callable[..., T],
-        calls: Iterator[tuple[Any, ...]],
-        ahead: int | None,
-        deadline: float | None,
+        self, fn: Callable[..., T], calls: Iterator[tuple[Any, ...]], ahead: int | None, timeout: float | None
     ) -> Iterator[T]:
-        """Submit the first jobs now, and each further one as a result is asked for."""
-        jobs: deque[Job[T]] = deque()
+        submit = partial(self._submit, fn, kwargs={})
+        return Mapping(self._client, self, submit, self._is_open, calls, ahead, timeout).start()
 
-        def submit_more(count: int | None) -> None:
-            jobs.extend(self.submit(fn, *args) for args in itertools.islice(calls, count))
-
-        def results() -> Iterator[T]:
-            with self._abandoning(jobs):
-                while jobs:
-                    if ahead and not (self._closed or self._cube._closed):
-                        submit_more(1)
-                    value = jobs[0].result(None if deadline is None else deadline - time.monotonic())
-                    jobs.popleft()
-                    yield value
-                submit_more(1 if ahead else 0)  # Raises if a shutdown has left items without a job.
-
-        with self._abandoning(jobs):
-            submit_more(ahead)
-        return results()
-
-    @contextlib.contextmanager
-    def _abandoning(self, jobs: Iterable[Job[T]]) -> Iterator[None]:
-        """Cancel the rest of a failed `map`. Ctrl-C also ends its running jobs, which nobody else holds."""
-        try:
-            yield
-        except BaseException as why:
-            if left := [job for job in jobs if not job.done()]:
-                # This may run in a finaliser, where the host cannot be waited for.
-                self._client.soon(partial(self._client.cancel, left, isinstance(why, KeyboardInterrupt)))
-            raise
+    def _is_open(self) -> bool:
+        return not (self._closed or self._cube._closed)
 
     def _id_of(self, item: Any) -> Any:
         if isinstance(item, Job) and item.client is not self._client:

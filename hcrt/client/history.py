@@ -103,7 +103,7 @@ class History:
     def _resolve(self, job: Job[Any], entry: JobEntry) -> None:
         if entry.state != "done" or job.argv:
             state: Any = entry.state
-            conclude(job, Ending(entry.id, state, [], entry.note, entry.exit_code), (), self._rundir)
+            conclude(job, Ending(entry.id, state, [], entry.note, entry.exit_code), (), self._client.logs)
         elif not has_result(entry):
             cure = "give the cube a `dir`, and the call a `name` or `cache=True`"
             job.set_exception(JobFailed(f"job {entry.id} is done, but its result was not kept: {cure}"))

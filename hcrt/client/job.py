@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
+from hcrt.client.backlog import Backlog
+
 T = TypeVar("T")
 
 
@@ -26,6 +28,7 @@ class Job(Future[T]):
     has_started = False
     is_cached = False  # Its id stays the same when its driver is run again.
     kept_in = ""  # For a future of `Cube.job`, the run directory: the host does not hand its result on.
+    backlog: Backlog | None = None  # Of its `map`.
     keeps: object = None  # What must stay alive until the job has ended.
     _values: list[T]
 

@@ -1,7 +1,9 @@
 """The pickles of clients' calls and results. The host keeps them in memory, and never opens them."""
 
 import os
+import weakref
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -10,24 +12,39 @@ from hcrt.host.shares import Shares
 from hcrt.host.spawns import attempt_of, folder_of
 from hcrt.schedule.records import Call, Command, Context, Function
 from hcrt.schedule.state import JobEntry, RunState
-from hcrt.store.rundir import RunDirectory
+from hcrt.wire.blob import Blob, Extent
+from hcrt.wire.budget import Budget
 from hcrt.wire.calls import as_result
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Assignment, Batch
-from hcrt.wire.requests import Payload
+from hcrt.wire.requests import OnDisk, Payload
+
+
+class _Copy(bytearray):
+    """The content of a blob whose descriptor could not be spared."""
+
+    def load(self) -> Blob:
+        return Blob.of(memoryview(self))
+
+
+Queued = Pickle | Extent | _Copy
 
 
 class PendingCall(Struct, gc=False):
-    call: Pickle
+    call: Queued
     shares: tuple[int, ...]
-    inputs: dict[int, Pickle] = {}
+    inputs: dict[int, Queued] = {}
 
 
 class Calls:
-    def __init__(self, run_state: RunState, rundir: RunDirectory, shares: Shares) -> None:
+    def __init__(
+        self, run_state: RunState, read_log: Callable[[int], bytes], shares: Shares, budget: Budget
+    ) -> None:
         self.pending: dict[int, PendingCall] = {}
         self._run_state = run_state
-        self._rundir = rundir
+        self._read_log = read_log
+        self._budget = budget
+        self._files: weakref.WeakValueDictionary[int, Blob] = weakref.WeakValueDictionary()  # By inode.
         self._shares = shares
         self._own_context = Context(0.0, 0, os.getcwd())
         self._values: dict[int, list[Pickle]] = {}  # Of jobs that have ended in this round.
@@ -42,20 +59,30 @@ class Calls:
             return 0
         return len(call.call) + sum(map(len, call.inputs.values())) if call.inputs else len(call.call)
 
+    def add(self, job: int, call: Payload | OnDisk, shares: tuple[int, ...], blobs: Sequence[Blob]) -> None:
+        if isinstance(call, OnDisk):
+            file = self._files.setdefault(os.fstat(blobs[call.file].fd).st_ino, blobs[call.file])
+            self.pending[job] = PendingCall(Extent(file, call.offset, call.size, call.was_blob), shares)
+        else:
+            self.pending[job] = PendingCall(
+                self._keep(blobs[call]) if isinstance(call, int) else call, shares
+            )
+
     def await_input(self, call: PendingCall, job: int, known: Pickle | None) -> None:
         """Give a call the result of a job that it needs: now, or when that job has ended."""
         if known is None:
             known = self._result(job)
         if known is not None:
-            call.inputs[job] = known
+            call.inputs[job] = self._keep(known)
         elif self._run_state.jobs[job].ended is None:
             self._needed_by[job].append(call)
 
     def keep_result(self, job: int, values: list[Pickle]) -> None:
         self._values[job] = values
         if (calls := self._needed_by.pop(job, None)) and (result := self._result(job)) is not None:
+            kept = self._keep(result)
             for call in calls:
-                call.inputs[job] = result
+                call.inputs[job] = kept
 
     def close(self, job: int) -> list[Pickle]:
         """Forget a job that has ended, and return its results or its exception."""
@@ -68,7 +95,9 @@ class Calls:
         assignments: list[Assignment] = []
         shares: dict[int, None] = {}
 
-        def enclose(pickle: Pickle) -> Payload:
+        def enclose(pickle: Queued) -> Payload:
+            if not isinstance(pickle, (bytes, Blob)):
+                pickle = pickle.load()
             if isinstance(pickle, bytes):
                 return pickle
             share = self._shares.spread(pickle, command.nodes)
@@ -94,9 +123,14 @@ class Calls:
         for share in self._arguments.pop(crew, ()):
             self._shares.drop(share)
 
+    def _keep(self, pickle: Pickle) -> Queued:
+        """Many clients together, or the inputs of a large graph, could use up the host's descriptors."""
+        if isinstance(pickle, Blob) and self._budget.is_scarce(pickle.fd):
+            return _Copy(pickle.view)
+        return pickle
+
     def _result(self, job: int) -> Pickle | None:
         entry = self._run_state.jobs[job]
         if entry.state == "done" and isinstance(entry.task, Command):
-            log = self._rundir.log(job)
-            return as_result(log.read_bytes() if log.exists() else b"")
+            return as_result(self._read_log(job))
         return self._values[job][0] if job in self._values else None

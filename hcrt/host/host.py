@@ -15,15 +15,18 @@ from hcrt.host.lifecycle.machine import LifeCycle
 from hcrt.host.messages import MessageRouter
 from hcrt.host.named_files import NamedFiles
 from hcrt.host.network import NetworkLog
+from hcrt.host.output import OutputRouter
 from hcrt.host.recorder import Recorder
 from hcrt.host.requests import RequestHandler
 from hcrt.host.shares import Shares
 from hcrt.host.spawns import folder_of, spawn_commands
 from hcrt.host.watch import Watch
-from hcrt.schedule.commands import Start
+from hcrt.schedule.commands import Grant, Start
 from hcrt.schedule.records import Alive, Call, Ended, Launched, Requeued, Site
 from hcrt.schedule.scheduler import Scheduler
+from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
+from hcrt.wire.budget import Budget
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, NodeNews, Probed, Quit, Want
 from hcrt.wire.loop import Callback, Loop, Timer
@@ -35,6 +38,7 @@ from hcrt.wire.roster import Roster
 _CHECKPOINT_TIMEOUT, _CREW_TIMEOUT = 20.0, 5.0
 # The journal gets a sign of life each second, and later after each 1% of the launch: under 800 in a day.
 _ALIVE_PERIOD, _ALIVE_SHARE = 1.0, 0.01
+_MOST_UNWRITTEN = 64 << 20  # With more than this waiting for the disk, no job starts.
 _NO_RESUMING = ("done", "cancelled")
 
 _log = logging.getLogger(__name__)
@@ -63,18 +67,21 @@ class Host:
             scheduler.limit_failures(settings.max_failures)
         self._shares = shares = Shares(roster, self._send, run_state.is_up)
         self.watch = Watch(loop, roster, links, self._control.forget, self._node_down, self._node_up)
-        self._calls = calls = Calls(run_state, recorder.rundir, shares)
+        budget = Budget()
+        self._calls = calls = Calls(run_state, recorder.read_log, shares, budget)
+        self._output = OutputRouter(recorder, run_state.jobs, self._send, self._step, settings.temporary)
         self._files = NamedFiles(lambda job: folder_of(job, calls.context_of(job)))
-        self._life = life = LifeCycle(core.Core(scheduler, calls.size, self._files.check))
+        self._life = life = LifeCycle(core.Core(scheduler, calls.size, self._check_files))
         self._admin = AdminRequests(loop, scheduler, self._send, self._step)
         self._requests = RequestHandler(
-            loop, recorder.rundir, scheduler, calls, shares, self._admin, self.stop
+            loop, recorder.rundir, scheduler, calls, shares, self._admin, self._output, budget, self.stop
         )
         self._network_log = NetworkLog(loop, scheduler, self._send)
         self._messages = MessageRouter(loop, recorder.rundir, run_state, life, self._send, self._step)
         self._timer: Timer | None = None
         self._wake_at: tuple[float, float | None] = inf, None  # For the state machine, and for planning.
         self._record()
+        recorder.wait()
         loop.every(core.TICK_PERIOD, partial(self._step, core.Tick()))
         loop.after(_ALIVE_PERIOD, partial(self._record_alive, time.monotonic()))
         loop.settle = self._settle
@@ -131,6 +138,7 @@ class Host:
         network_log.flush()
         self._scheduler.stop(time.time(), self._stopping)
         self._settle()
+        self._recorder.wait()
         self._messages.close()
 
     def _handle(self, rank: int, event: Message, blobs: Sequence[Blob]) -> None:
@@ -168,7 +176,7 @@ class Host:
                     for node in command.nodes:
                         self._send(node, command.message, command.blobs)
                 case core.AppendLog():
-                    recorder.log(command.job, command.lines)
+                    self._output.append(command, self._requests.follower(command.job))
                     if command.job in self._files.copies:
                         self._files.copy(command.job, command.lines)
                 case core.StartCrew(crew, job, granted, gpus, resumes, reusable):
@@ -183,7 +191,7 @@ class Host:
                     is_call = isinstance(self._run_state.jobs[command.job].task, Call)
                     recorder.store_result(command.job, command.value, command.rank, is_call)
                 case core.AppendRemark():
-                    recorder.remark(command.job, command.text)
+                    self._output.begin_again(command.job, command.text, self._requests.follower(command.job))
                 case core.WriteCheckpoint():
                     recorder.write_checkpoint(command.job, command.states, partial(self._written, command))
                 case core.MoveEnded():
@@ -195,14 +203,15 @@ class Host:
 
     def _settle(self) -> None:
         self._requests.before_planning()
-        while not self._stopping and (planned := self._scheduler.plan(time.time())):
+        may_start = not self._stopping and self._recorder.unwritten < _MOST_UNWRITTEN
+        while may_start and (planned := self._scheduler.plan(time.time())):
             for command in planned:
                 if isinstance(command, Start):
-                    job = self._run_state.jobs[command.grant.jobs[0]]
-                    checkpoint = self._recorder.read_checkpoint(job)
-                    if job.options.stdout or job.options.stderr:
-                        self._files.begin(job, resumes=bool(checkpoint))
-                    self._step(core.Granted(command.grant, checkpoint))
+                    grant, job = command.grant, self._run_state.jobs[command.grant.jobs[0]]
+                    if self._recorder.has_checkpoint(job):
+                        self._recorder.read_checkpoint(job.id, partial(self._start, grant, job))
+                    else:
+                        self._start(grant, job, ())
                 else:
                     self._step(command)
         if self._scheduler.has_given_up:
@@ -211,7 +220,19 @@ class Host:
         if (wake_at := (self._life.core.wake_at, self._scheduler.next_plan_at)) != self._wake_at:
             self._set_timer(wake_at)
         self._record()
-        self._requests.flush()
+        self._recorder.flush()
+        self._requests.flush(self._recorder.when_written)
+
+    def _start(self, grant: Grant, job: JobEntry, checkpoint: Sequence[Blob]) -> None:
+        if self._stopping or grant.jobs[:1] != [job.id]:  # It has left while its checkpoint was read.
+            self._scheduler.release(time.time(), grant.id)
+            return
+        if job.options.stdout or job.options.stderr:
+            self._files.begin(job, resumes=bool(checkpoint))
+        self._step(core.Granted(grant, checkpoint))
+
+    def _check_files(self, job: JobEntry) -> str:
+        return self._output.fault(job.id) or self._files.check(job)
 
     def _set_timer(self, wake_at: tuple[float, float | None]) -> None:
         if self._timer:
@@ -230,12 +251,8 @@ class Host:
         self._loop.after(period, partial(self._record_alive, launched))
 
     def _record(self) -> None:
-        """Write the round's records, and only then let anyone know of them."""
+        """Hand over the round's records. Clients are told of them once they are written."""
         recorder = self._recorder
-        while recorder.printed:
-            job = recorder.printed.pop()
-            if self._temporary:
-                self._requests.announce_output(job)
         if records := self._scheduler.take_records():
             recorder.write(records)
             for record in records:

@@ -27,7 +27,7 @@ class NamedFiles:
 
     def copy(self, job: int, lines: bytes) -> None:
         """Add these lines of a job's log to its copies."""
-        parsed = list(logs.parse(lines))
+        parsed = list(logs.runs(lines))
         for stream, path in self.copies[job].items():
             if data := b"".join(line.text for line in parsed if line.stream == stream):
                 self._write(job, path, "ab", data)

@@ -7,19 +7,23 @@ from collections.abc import Callable, Sequence
 
 from hcrt.errors import Refused
 from hcrt.host.admin import AdminRequests
-from hcrt.host.calls import Calls, PendingCall
+from hcrt.host.calls import Calls
+from hcrt.host.output import OutputRouter
 from hcrt.host.sessions import Listener, Session
 from hcrt.host.shares import Shares
+from hcrt.host.unread import UnreadResults
 from hcrt.schedule.records import Call, Ended, Submitted
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.tasks import check_task
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
+from hcrt.wire.budget import COUNTED, Budget
 from hcrt.wire.channel import encode
-from hcrt.wire.loop import Loop
+from hcrt.wire.loop import Callback, Loop
 from hcrt.wire.requests import (
     Cancel,
     Check,
+    Consumed,
     IsStopping,
     Request,
     Revise,
@@ -45,6 +49,8 @@ class RequestHandler:
         calls: Calls,
         shares: Shares,
         admin: AdminRequests,
+        output: OutputRouter,
+        budget: Budget,
         stop: Callable[[str], None],
     ) -> None:
         self.listener = Listener(loop, rundir, self._serve, self._on_leave)
@@ -53,6 +59,9 @@ class RequestHandler:
         self._calls = calls
         self._shares = shares
         self._admin = admin
+        self._output = output
+        self._budget = budget
+        self._unread = UnreadResults(scheduler, budget)
         self._stop = stop
         self.is_stopping = False
         self._followers: dict[int, Session] = {}
@@ -66,14 +75,18 @@ class RequestHandler:
         if session := self._followers.get(job):
             session.news.started.append(job)
 
-    def announce_output(self, job: int) -> None:
-        if session := self._followers.get(job):
-            session.news.printed.append(job)
+    def follower(self, job: int) -> Session | None:
+        return self._followers.get(job)
 
     def announce_end(self, record: Ended) -> None:
         values = self._calls.close(record.id)
         if session := self._followers.pop(record.id, None):
-            session.tell_ending(record, values)
+            weight = 0
+            if (size := sum(map(len, values))) >= COUNTED:
+                weight = self._budget.weight(size, sum(isinstance(value, Blob) for value in values))
+                self._unread.add(self._run_state.jobs[record.id].stream, record.id, weight)
+            session.tell_ending(record, values, weight)
+        self._output.close(record.id, session is not None)
         if self._waits:
             for wait in self._waits.pop(record.id, ()):
                 wait(record.id)
@@ -82,12 +95,12 @@ class RequestHandler:
         if self._attempts:
             self._attempts = [attempt for attempt in self._attempts if not attempt()]
 
-    def flush(self) -> None:
+    def flush(self, when_written: Callable[[Callback], object]) -> None:
         if self._waits_for_all and not (self._run_state.unfinished or self._reviser):
             while self._waits_for_all:
                 session, ticket = self._waits_for_all.pop()
                 session.reply(ticket)
-        self.listener.flush()
+        self.listener.flush(when_written)
 
     def _serve(self, session: Session, ticket: int, request: Request, blobs: Sequence[Blob]) -> None:
         try:
@@ -95,7 +108,10 @@ class RequestHandler:
                 case Submit():
                     session.reply(ticket, self._submit(session, request, blobs))
                 case Seen():
-                    session.has_seen(request.endings)
+                    self._output.seen(session.has_seen(request.endings))
+                    self._output.echoed(session, request.echoed)
+                case Consumed():
+                    self._unread.remove((session.id, request.stream), request.weight)
                 case Withdraw():
                     self._withdraw(session, ticket, request)
                 case Revise():
@@ -135,15 +151,19 @@ class RequestHandler:
                 check_task(new.task, new.options)
                 self._scheduler.check(new.options)
         first = len(self._run_state.jobs) + 1
+        stream = 0, 0
         for new in request.jobs:
-            job = self._scheduler.submit(now, new.task, new.options, session.context, None, request.parent)
+            if request.follow and stream != (session.id, new.stream):
+                stream = session.id, new.stream
+            job = self._scheduler.submit(
+                now, new.task, new.options, session.context, None, request.parent, stream
+            )
             if request.follow:
                 self._followers[job] = session
             if isinstance(new.task, Call):
-                pickle = blobs[new.call] if isinstance(new.call, int) else new.call
-                call = self._calls.pending[job] = PendingCall(pickle, new.shares)
+                self._calls.add(job, new.call, new.shares, blobs)
                 for need in new.needs:
-                    self._calls.await_input(call, need, session.unseen.get(need))
+                    self._calls.await_input(self._calls.pending[job], need, session.unseen.get(need))
         return first
 
     def _withdraw(self, session: Session, ticket: int, request: Withdraw) -> None:
@@ -220,6 +240,8 @@ class RequestHandler:
             del self._followers[job]
             if job in self._calls.pending:
                 self._scheduler.cancel(now, job, running=True)
+        self._unread.leave(session.id)
+        self._output.leave(session)
         if self._reviser is session:
             self._revise(Revise([]))
         for share in session.shares:

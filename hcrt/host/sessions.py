@@ -1,12 +1,14 @@
 """The host's socket, and its end of each client's connection."""
 
 import contextlib
+import itertools
 import logging
 import os
 import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from hcrt.host.lifecycle.core import Pickle
@@ -14,8 +16,8 @@ from hcrt.schedule.records import Ended
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel
-from hcrt.wire.loop import Loop
-from hcrt.wire.requests import Ending, Farewell, News, Payload, Refusal, Reply, Request
+from hcrt.wire.loop import Callback, Loop
+from hcrt.wire.requests import Answer, Ending, Farewell, News, Payload, Refusal, Reply, Request
 
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 class Session:
     def __init__(self, listener: "Listener", sock: socket.socket, pid: int) -> None:
+        self.id = next(listener.ids)
         self.pid = pid
         self.context = 0
         self.shares: set[int] = set()
@@ -50,30 +53,37 @@ class Session:
         self._listener.owed.add(self)
         return self._news
 
-    def tell_ending(self, record: Ended, values: list[Pickle]) -> None:
+    def tell_ending(self, record: Ended, values: list[Pickle], weight: int) -> None:
         payloads = [value if isinstance(value, bytes) else self._enclose(value) for value in values]
-        self.news.endings.append(Ending(record.id, record.state, payloads, record.reason, record.exit_code))
+        ending = Ending(record.id, record.state, payloads, record.reason, record.exit_code, weight)
+        self.news.endings.append(ending)
         self._told.append(record.id)
         if values and record.state == "done":
             self.unseen[record.id] = values[0]
 
-    def has_seen(self, endings: int) -> None:
-        while self._seen < endings and self._told:
-            self._seen += 1
-            self.unseen.pop(self._told.popleft(), None)
+    def has_seen(self, endings: int) -> list[int]:
+        """Return the jobs whose endings the client has had since it last said so."""
+        jobs = [self._told.popleft() for _ in range(min(endings - self._seen, len(self._told)))]
+        self._seen += len(jobs)
+        for job in jobs:
+            self.unseen.pop(job, None)
+        return jobs
 
-    def flush(self) -> None:
-        for reply in self._replies:  # First, because they hold the ids that the news is about.
-            self._channel.send(reply)
-        self._replies.clear()
-        news = self._news
-        if news.endings or news.started or news.printed:
-            self._channel.send(news, self._blobs)
-            self._news, self._blobs = News([], [], []), []
+    def take_answers(self) -> Callback:
+        """Return a function that sends what the client is owed now."""
+        send = partial(self._send, self._replies, self._news, self._blobs)
+        self._replies, self._news, self._blobs = [], News([], [], []), []
+        return send
 
     def close(self, reason: str) -> None:
         self._channel.send(Farewell(reason))
         self._channel.close()
+
+    def _send(self, replies: Sequence[Answer], news: News, blobs: Sequence[Blob]) -> None:
+        for reply in replies:  # First, because they hold the ids that the news is about.
+            self._channel.send(reply)
+        if news.endings or news.started or news.printed:
+            self._channel.send(news, blobs)
 
     def _enclose(self, blob: Blob) -> Payload:
         self._blobs.append(blob)
@@ -103,6 +113,7 @@ class Listener:
         self.loop = loop
         self.on_request = on_request
         self.on_leave = on_leave
+        self.ids = itertools.count(1)
         self.sessions: set[Session] = set()
         self.owed: set[Session] = set()  # Those with something to be sent once the journal is written.
         self._rundir = rundir
@@ -113,9 +124,9 @@ class Listener:
         self._socket.listen(4096)
         loop.watch(self._socket.fileno(), self._accept)
 
-    def flush(self) -> None:
+    def flush(self, when_written: Callable[[Callback], object]) -> None:
         while self.owed:
-            self.owed.pop().flush()
+            when_written(self.owed.pop().take_answers())
 
     def close(self, reason: str) -> None:
         self._unlink()

@@ -23,6 +23,7 @@ from hcrt.wire.control import (
     Failed,
     Gone,
     HoldAt,
+    HoldOutput,
     NodeEvent,
     Pace,
     Prepare,
@@ -50,6 +51,8 @@ class Module:
     def handle(self, command: Message, blobs: Sequence[Blob]) -> None:
         if isinstance(command, Recall):
             self._uplink.tell(Report(self.crew, recalled=True))
+        elif isinstance(command, HoldOutput):
+            self._streams.hold(command.held)
 
     def handle_agent(self, event: Message) -> None:
         match event:
@@ -120,6 +123,8 @@ class OwnModule(Module):
                 self._batches.stop()
                 if not command.signal:
                     self._hang_up()
+            case HoldOutput():
+                super().handle(command, blobs)
             case HoldAt():
                 self._safe_points.hold_at(command)
             case Prepare():

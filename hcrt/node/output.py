@@ -82,12 +82,18 @@ class Streams:
             _Stream(ends[1], page, partial(self._send, "e")),
         )
         self._open = list(self._both)
+        self._is_held = False
         self._watch()
 
     @property
     def last_error_line(self) -> str:
         lines = self._both[1].last_lines.decode(errors="replace").strip().splitlines()
         return lines[-1].strip()[:_LONGEST_QUOTE] if lines else ""
+
+    def hold(self, held: bool) -> None:
+        self._is_held = held
+        self._unwatch()
+        self._watch()
 
     def remark(self, text: str) -> None:
         for stream in self._open:
@@ -118,7 +124,7 @@ class Streams:
             stream.resume(state)
 
     def _watch(self) -> None:
-        for stream in self._open:
+        for stream in () if self._is_held else self._open:
             self._uplink.loop.watch(stream.end.fd, partial(self._read, stream))
 
     def _unwatch(self) -> None:

@@ -4,9 +4,12 @@ import contextlib
 import gc
 import importlib
 import logging
+import logging.handlers
 import os
+import queue
 import signal
 import socket
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import mpi4py
@@ -75,6 +78,19 @@ def _take_part(roster: Roster, rank: int, settings: Settings, world: str, agent:
     Node(loop, links, roster, agent).run()
 
 
+@contextlib.contextmanager
+def _logging_in_a_thread() -> Iterator[None]:
+    """The launch's log is in the run directory, which may be slow."""
+    root, lines = logging.getLogger(), queue.SimpleQueue[logging.LogRecord]()
+    handlers, root.handlers = root.handlers, [logging.handlers.QueueHandler(lines)]
+    (listener := logging.handlers.QueueListener(lines, *handlers)).start()
+    try:
+        yield
+    finally:
+        listener.stop()
+        root.handlers = handlers
+
+
 def _be_host(loop: Loop, links: Any, roster: Roster, settings: Settings, agent: socket.socket) -> str:
     from hcrt.host.host import Host, cannot_go_on, dismiss_nodes
     from hcrt.host.recorder import Recorder
@@ -87,9 +103,12 @@ def _be_host(loop: Loop, links: Any, roster: Roster, settings: Settings, agent: 
             host.watch.rank_down(message.rank, message.dead)
 
     try:
-        with contextlib.closing(
-            Recorder(loop, RunDirectory(settings.dir), not settings.temporary)
-        ) as recorder:
+        with (
+            _logging_in_a_thread(),
+            contextlib.closing(
+                Recorder(loop, RunDirectory(settings.dir), not settings.temporary)
+            ) as recorder,
+        ):
             host = Host(loop, links, roster, settings, recorder)
             loop.on_signals(
                 [signal.SIGTERM, signal.SIGINT], lambda number: host.stop(signal.Signals(number).name)

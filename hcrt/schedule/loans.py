@@ -36,7 +36,7 @@ class Loans:
         space = self._space
         nodes, all_wait = self._lendable()
         for key in list(self.kinds):
-            while (kind := self._queue.kinds.get(key)) and not kind.obstacle:
+            while (kind := self._queue.kinds.get(key)) and kind.is_in_line:
                 if place := space.best(kind.shape, nodes, space.free_gpus() if kind.shape.gpus else ()):
                     nodes, all_wait = nodes & ~place.held, False
                     yield kind, replace(place, held=place.held & space.free)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from hcrt.schedule.checks import shape_of
 from hcrt.schedule.commands import Grant, Shape
 from hcrt.schedule.records import Command
-from hcrt.schedule.state import JobEntry
+from hcrt.schedule.state import JobEntry, StreamId
 
 MAX_BATCH = 256
 BATCH_SECONDS = 0.05  # A batch should take about this long, so that it keeps no urgent job waiting.
@@ -27,6 +27,8 @@ class Kind(Struct, eq=False, gc=False):
     batch: int  # The most jobs for one grant.
     reuses_crews: bool
     obstacle: str  # Why it is out of line until some nodes come back.
+    stream: StreamId
+    is_in_line: bool = False
     ids: list[int] = []  # A heap. Jobs that were cancelled stay in it until they reach its top.
 
 
@@ -35,6 +37,7 @@ class Queue:
         self._jobs = jobs
         self._max_batch = MAX_BATCH if batching else 1
         self._obstacle = obstacle
+        self._limits: dict[StreamId, int] = {}  # The last job of a stream that may start.
         self.kinds: dict[tuple[object, ...], Kind] = {}
         # (priority, -id) of each kind's first job. The head of the queue is last, where removal is cheap.
         self.line: list[tuple[int, int, Kind]] = []
@@ -46,7 +49,7 @@ class Queue:
             shape, batches = shape_of(job.options), bool(key[0])
             batch = self._max_batch if batches else 1
             kind = self.kinds[key] = Kind(
-                key, job.options.priority, shape, batch, batches, self._obstacle(shape)
+                key, job.options.priority, shape, batch, batches, self._obstacle(shape), job.stream
             )
         elif job.id > kind.ids[0]:
             heappush(kind.ids, job.id)
@@ -93,6 +96,17 @@ class Queue:
                 changed.append(kind)
         return changed
 
+    def hold_back(self, stream: StreamId, after: int | None) -> None:
+        """Keep the jobs of a stream that come after this one out of line; or, given None, no longer."""
+        if after is None:
+            del self._limits[stream]
+        else:
+            self._limits[stream] = after
+        for kind in self.kinds.values():
+            if kind.stream == stream:
+                self._leave(kind)
+                self._enter(kind)
+
     def shrink_batches(self, grant: Grant) -> None:
         if kind := self.kinds.get(grant.kind):
             kind.batch = max(kind.batch // 4, 1)
@@ -104,11 +118,12 @@ class Queue:
             kind.batch = 1 if each > SHORT_JOB_SECONDS else min(round(BATCH_SECONDS / each), self._max_batch)
 
     def _enter(self, kind: Kind) -> None:
-        if not kind.obstacle:
+        kind.is_in_line = not kind.obstacle and kind.ids[0] <= self._limits.get(kind.stream, inf)
+        if kind.is_in_line:
             insort(self.line, (kind.priority, -kind.ids[0], kind))
 
     def _leave(self, kind: Kind) -> None:
-        if not kind.obstacle:
+        if kind.is_in_line:
             del self.line[bisect_left(self.line, (kind.priority, -kind.ids[0]))]
 
 
@@ -118,8 +133,19 @@ def _key(job: JobEntry) -> tuple[object, ...]:
     # A job that has lost a node runs alone, so that further losses are counted against the right one.
     if o.fresh or o.stdin or o.stdout or o.stderr or o.launcher or type(job.task) is Command or job.losses:
         # Kinds differ in their time limits, so that backfilling finds the short jobs.
-        return (False, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on, o.timeout, job.parent)
+        return (
+            False,
+            o.priority,
+            o.ranks,
+            o.threads,
+            o.gpus,
+            o.split,
+            o.on,
+            o.timeout,
+            job.parent,
+            job.stream,
+        )
     return (
         True, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on,
-        job.context, o.env, o.cwd, o.checkpoint_every, job.parent,
+        job.context, o.env, o.cwd, o.checkpoint_every, job.parent, job.stream,
     )  # fmt: skip

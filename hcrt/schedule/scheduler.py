@@ -34,7 +34,7 @@ from hcrt.schedule.records import (
     Task,
 )
 from hcrt.schedule.space import Space
-from hcrt.schedule.state import JobEntry, RunState
+from hcrt.schedule.state import JobEntry, RunState, StreamId
 
 MAX_LOSSES = 3  # A job that loses a node more often than this may well be what kills them.
 
@@ -147,11 +147,18 @@ class Scheduler:
         context: int = 0,
         parameters: dict[str, Any] | None = None,
         parent: int = 0,
+        stream: StreamId = (0, 0),
     ) -> int:
         job = len(self._jobs) + 1
         self.record(Submitted(now, job, task, options, context, parameters, None, parent))
-        self._admit(now, self._jobs[job])
+        (entry := self._jobs[job]).stream = stream
+        self._admit(now, entry)
         return job
+
+    def hold_back(self, stream: StreamId, after: int | None) -> None:
+        """Start no job of a stream that comes after this one; or, given None, any."""
+        self._queue.hold_back(stream, after)
+        self._changed = True
 
     def reopen_failed(self, now: float, restart: bool = False) -> None:
         """Queue again the jobs that failed, timed out or were skipped. Calls have lost their pickles."""

@@ -43,6 +43,8 @@ from hcrt.schedule.records import (
 )
 from hcrt.topology.network import Network, parse_network
 
+StreamId = tuple[int, int]  # A client of this launch, and one of its maps or 0 for its other jobs.
+
 
 class JobEntry(Struct, gc=False, eq=False):
     id: int
@@ -69,6 +71,7 @@ class JobEntry(Struct, gc=False, eq=False):
     pickled: bool = False
     outdated: bool = False  # An edit has voided it, and its new definition is yet to come.
     removed: float | None = None  # When it left the job file.
+    stream: StreamId = (0, 0)
 
     @property
     def name(self) -> str:

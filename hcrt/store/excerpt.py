@@ -20,24 +20,29 @@ _NOISE = re.compile(
 
 
 def last_output(log: Path, reason: str, count: int) -> list[Line]:
+    """Return the `excerpt` of a log in a file."""
+    if not log.exists() or not log.stat().st_size:
+        return []
+    with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return excerpt(data, reason, count)
+
+
+def excerpt(data: bytes | mmap.mmap, reason: str, count: int) -> list[Line]:
     """Return up to `count` last lines of a job's last attempt, from the rank that `reason` blames.
 
     If it blames none, or that rank printed nothing, the lines are those of all ranks. Half of the room is
     kept for stderr, because a buffered stdout is often flushed after the error message.
     """
-    if not log.exists() or not log.stat().st_size:
-        return []
     blamed = _BLAME.match(reason)
-    with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        lines = list(islice(_backwards(data, blamed[1].encode()), _RECENT)) if blamed else []
-        if all(line.stream == "h" for line in lines):
-            lines = list(islice(_backwards(data, rb"-?\d+"), _RECENT))
+    lines = list(islice(_backwards(data, blamed[1].encode()), _RECENT)) if blamed else []
+    if all(line.stream == "h" for line in lines):
+        lines = list(islice(_backwards(data, rb"-?\d+"), _RECENT))
     errors = [at for at, line in enumerate(lines) if line.stream == "e"][: count // 2]
     chosen = list(dict.fromkeys([*errors, *range(len(lines))]))[:count]
     return [lines[at] for at in sorted(chosen, reverse=True)]
 
 
-def _backwards(data: mmap.mmap, ranks: bytes) -> Iterator[Line]:
+def _backwards(data: bytes | mmap.mmap, ranks: bytes) -> Iterator[Line]:
     """Yield the last attempt's lines from the ranks that match a pattern, the newest first."""
     wanted = re.compile(rb"^(?:%b|%b[a-zA-Z] ).*\n" % (NEW_ATTEMPT, ranks), re.MULTILINE)
     end = len(data)

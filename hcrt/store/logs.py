@@ -32,6 +32,24 @@ def frame(rank: int, stream: Stream, data: bytes) -> bytes:
     return lines + prefix.upper() + rest + b"\n" if rest else lines
 
 
+def remark(text: str) -> bytes:
+    return frame(0, "h", f"{text}\n".encode())
+
+
+def runs(data: bytes) -> Iterator[Line]:
+    """Like `parse`, but join the lines that follow each other in one stream, which is far quicker."""
+    at, whole = 0, data.rfind(b"\n") + 1
+    while first := _LINE.search(data, at):
+        rank, mark, _ = first.groups()
+        joint = b"\n%b%b " % (rank, mark)
+        other = re.compile(b"\n(?!%b)" % joint[1:]).search(data, first.end() - 1, whole)
+        assert other
+        at = other.end()
+        text = data[first.start(3) : at]
+        text = text.replace(joint, b"\n") if mark.islower() else text.replace(joint, b"")[:-1]
+        yield Line(int(rank), _STREAMS[mark.lower()], text)
+
+
 def parse(data: bytes) -> Iterator[Line]:
     """Yield the whole lines of a log; a torn one at its end is left out."""
     for match in _LINE.finditer(data):

@@ -21,6 +21,7 @@ _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 _WHOLE_FILE_SHARED = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
 
 _DRAFT = ".journal-draft-"
+_JOBS_PER_FOLDER = 1000
 
 
 class RunDirectory:
@@ -31,6 +32,7 @@ class RunDirectory:
         self.all_checkpoints = self.path / "checkpoints"
         self.undo_logs = self.path / "files"
         self.undelivered = self.path / "letters"  # Format 1 gave it this name.
+        self._flat: dict[str, set[str]] = {}
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], records: Iterable[Record]) -> "RunDirectory":
@@ -119,14 +121,26 @@ class RunDirectory:
             os.close(fd)
 
     def log(self, job: int) -> Path:
-        return self.path / f"logs/{job}.log"
+        return self._file_of(job, "logs", ".log")
 
     def result(self, job: int, rank: int = 0, *, packed: bool = False) -> Path:
         """Return the file of a rank's result. A packed one is a pickle with its large buffers beside it."""
-        return self.path / f"results/{job}{f'.{rank}' if rank else ''}.{'packed' if packed else 'pickle'}"
+        return self._file_of(
+            job, "results", f"{f'.{rank}' if rank else ''}.{'packed' if packed else 'pickle'}"
+        )
 
     def checkpoints(self, job: int) -> Path:
         return self.all_checkpoints / str(job)
+
+    def _file_of(self, job: int, kind: str, suffix: str) -> Path:
+        """From job 1000 on, each thousand have a folder. A file that format 1 left outside it stays there."""
+        name = f"{job}{suffix}"
+        if job >= _JOBS_PER_FOLDER:
+            if kind not in self._flat:
+                self._flat[kind] = {path.name for path in (self.path / kind).glob("*.*")}
+            if name not in self._flat[kind]:
+                name = f"{job - job % _JOBS_PER_FOLDER}/{name}"
+        return self.path / f"{kind}/{name}"
 
 
 def _is_locked(path: Path) -> bool:

@@ -22,6 +22,7 @@ LARGE = 1 << 20
 POOL_SECONDS = 10.0
 _POOL_BYTES = 192 << 20
 _POOL_FILES = 8
+_LONGEST_READ = 1 << 30  # Linux reads less than 2 GiB at a time.
 
 
 class Blob:
@@ -91,6 +92,31 @@ class Blob:
     def __del__(self, close: object = os.close) -> None:
         if self.fd >= 0:
             close(self.fd)  # type: ignore[operator]  # Bound early: `os` may be gone at interpreter exit.
+
+
+class Extent:
+    """Bytes that wait in a file on disk, where they need neither memory nor a descriptor of their own."""
+
+    def __init__(self, file: Blob, offset: int, size: int, was_blob: bool = False) -> None:
+        self.file = file
+        self.offset = offset
+        self.size = size
+        self.was_blob = was_blob
+
+    def read(self, start: int, size: int) -> bytes:
+        return os.pread(self.file.fd, min(size, self.size - start), self.offset + start)
+
+    def load(self) -> bytes | Blob:
+        """Return what was put here."""
+        if not self.was_blob:
+            return self.read(0, self.size)
+        blob = Blob.allocate(self.size)
+        for start in range(0, self.size, _LONGEST_READ):
+            os.preadv(self.file.fd, [blob.view[start : start + _LONGEST_READ]], self.offset + start)
+        return blob
+
+    def __len__(self) -> int:
+        return self.size
 
 
 class _File:

@@ -77,6 +77,12 @@ class Recall(ModuleMessage):
     """Start no further job of the batch, and answer with a `Report` that is `recalled`."""
 
 
+class HoldOutput(ModuleMessage):
+    """Read no more of the worker's output, so that it waits when it prints; or read on."""
+
+    held: bool
+
+
 class BarrierOut(ModuleMessage):
     """Every rank has reached the PMI barrier."""
 
@@ -186,6 +192,7 @@ NodeCommand = (
     | Batch
     | Terminate
     | Recall
+    | HoldOutput
     | BarrierOut
     | HoldAt
     | Prepare

@@ -1,7 +1,7 @@
 """What a client asks of the host, and what the host answers.
 
-A request's ticket is its number on its connection, from 1. All but `Seen` and `Stop` get a `Reply` or a
-`Refusal`.
+A request's ticket is its number on its connection, from 1. All but `Seen`, `Consumed` and `Stop` get a
+`Reply` or a `Refusal`.
 """
 
 from typing import Any
@@ -56,12 +56,22 @@ class Submitter(Struct, array_like=True):
         return Context(time, id, self.cwd, self.path, self.env, self.raw_env, self.umask, self.limits)
 
 
+class OnDisk(Struct, array_like=True, gc=False):
+    """An `Extent` of the file that has this place among the message's blobs."""
+
+    file: int
+    offset: int
+    size: int
+    was_blob: bool
+
+
 class NewJob(Struct, array_like=True, gc=False):
     task: Task
     options: Options
-    call: Payload = b""
+    call: Payload | OnDisk = b""
     needs: tuple[int, ...] = ()  # Jobs whose results are among the arguments.
     shares: tuple[int, ...] = ()
+    stream: int = 0  # The number of the client's `map` that it is part of.
 
 
 class Submit(Message):
@@ -147,6 +157,14 @@ class Seen(Message):
     """The client has this many of its jobs' endings, so the host need not keep their results."""
 
     endings: int
+    echoed: int = 0  # The bytes of `News.printed` that it has dealt with since it last said so.
+
+
+class Consumed(Message):
+    """The client has taken results of this weight from a stream, whose held jobs may now start."""
+
+    stream: int
+    weight: int
 
 
 class Ping(Message):
@@ -186,6 +204,7 @@ Request = (
     | Share
     | Unshare
     | Seen
+    | Consumed
     | Ping
     | Fault
     | Heal
@@ -208,13 +227,14 @@ class Ending(Struct, array_like=True, gc=False):
     values: list[Payload]  # Each rank's result, or the one exception that failed the job.
     reason: str = ""
     exit_code: int | None = None
+    weight: int = 0  # What the values count for, until they are `Consumed`.
 
 
 class News(Message):
     """What became of the jobs that a client follows."""
 
     started: list[int]
-    printed: list[int]  # Jobs whose logs have grown, if the run directory is temporary.
+    printed: list[tuple[int, bytes]]  # Jobs and their new lines, if the run directory is temporary.
     endings: list[Ending]
 
 

@@ -18,6 +18,15 @@ def memory_file(name: str) -> int:
     return int(fd)
 
 
+def sync_file_system(path: os.PathLike[str]) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if _libc.syncfs(fd):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(fd)
+
+
 def describe_exit(code: int) -> str:
     """Say how a process ended, given its exit code or minus the number of a signal."""
     if code >= 0:

@@ -36,6 +36,7 @@ from hcrt.worker.streams import StandardStreams
 _decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
 _classes_by_value = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.data
 _FAILED_EXIT_SECONDS = 3
+_MOST_RETURNED = 4 * LARGE  # By one batch. The host can hold back only the jobs that it has not given out.
 _JOBS_PER_COUNT = 16  # Of communicators, within a batch: such short jobs cannot leak them by the hundred.
 
 
@@ -83,15 +84,21 @@ class Worker:
             calls.shares[share] = partial(pickles.loads_shared, blob)
         barrier, leads = self._barrier, self._setup.rank == 0
         fit = not sources.changed()
+        returned = 0
         home = self._setup.home if barrier and batch.count > 1 else None
         for index, assignment in enumerate(_decode_assignments(batch.assignments)):
             if home is not None:
                 system.go_to_cpu(home)
-            stop = not fit or (index > 0 and leads and not self._node.take_ticket())
+            stop = (
+                not fit or returned > _MOST_RETURNED or (index > 0 and leads and not self._node.take_ticket())
+            )
             if barrier.wait(stop) if barrier else stop:
                 break
-            if not self._finish(*self._run(assignment, batch.cwd, shares)):
+            outcome, payload = self._run(assignment, batch.cwd, shares)
+            if not self._finish(outcome, payload):
                 return False
+            returned += len(payload)
+            del payload
             fit = self._left_nothing_behind(count_communicators=not index % _JOBS_PER_COUNT)
         return fit
 

@@ -51,8 +51,10 @@ class StandardStreams:
     def await_reader(self) -> None:
         """Wait until the node has read all that this job wrote, so that none is taken for the next one's."""
         for pipe in self._fds[1:]:
+            nap = 20e-6
             while fcntl.ioctl(pipe, termios.FIONREAD, _NOTHING) != _NOTHING:
-                time.sleep(20e-6)
+                time.sleep(nap)
+                nap = min(nap * 1.2, 0.01)  # A slow disk can keep the node from reading for long.
 
     def _read_modes(self) -> list[object]:
         return [(each.closed, each.encoding, each.errors, each.write_through) for each in self._streams]

@@ -97,6 +97,8 @@ class AnnounceStart(Struct):
 class AppendLog(Struct):
     job: int
     lines: bytes
+    node: int
+    crew: int
 
 
 class AppendRemark(Struct):

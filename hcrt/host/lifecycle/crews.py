@@ -142,7 +142,7 @@ class Crews:
                 elif message.recalled:
                     del crew.unanswered[node]
             case Output() if message.job:
-                self._core.commands.append(AppendLog(message.job, message.lines))
+                self._core.commands.append(AppendLog(message.job, message.lines, node, crew.id))
             case BarrierIn():
                 crew.at_barrier[rank] = message.values
                 self.pass_barrier(crew)

@@ -40,6 +40,7 @@ def test_every_file_of_a_run_can_be_reached_after_a_power_loss(tmp_path, synced)
     recorder.log(1, b"0o text\n")
     recorder.store_result(1, b"a pickle")
     recorder.write([Ended(0.0, 1, "done", pickled=True)])
+    recorder.wait()
     assert synced[rundir.result(1)] == before < rundir.journal.stat().st_size
     assert has_its_name(rundir.result(1), tmp_path, synced)
 
