@@ -15,6 +15,7 @@ import msgspec
 
 from hcrt.agent import openmpi
 from hcrt.agent.remnants import Remnants, describe
+from hcrt.agent.room import Room
 from hcrt.agent.singletons import SingletonWatch, why_unjoined
 from hcrt.agent.starter import Process, Shortage, Starter
 from hcrt.agent.template import Template
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 # Seconds until SIGKILL: after the channel is closed, and for a failed worker's children.
 _EXIT_GRACE, _FAILURE_GRACE = 3.0, 0.5
 _RETRY = 0.1
+_ROOM_PERIOD = 0.25
+_TRULY_IDLE = 0.5  # Seconds. A crew between two batches is idle for less.
 _NOT_STARTED = 127  # As shells have it.
 
 _decode_plan = msgspec.msgpack.Decoder(Plan).decode
@@ -66,6 +69,7 @@ class _LocalCrew:
     world: World | None = None
     watch: SingletonWatch | None = None
     workers: dict[int, _Worker] = field(default_factory=dict)  # By rank.
+    is_admitted: bool = False  # Its workers may start.
     heard_from: set[int] = field(default_factory=set)  # Nodes.
 
 
@@ -92,6 +96,9 @@ class Workers:
         self._crews: dict[int, _LocalCrew] = {}
         self._held: dict[tuple[int, int], _Worker] = {}  # By node and crew.
         self._detached: dict[tuple[int, int], _Worker] = {}  # By crew and rank.
+        self._room = Room()
+        self._reusable: dict[int, _LocalCrew] = {}  # Those that have started, and may be idle.
+        self._room_timer: Timer | None = None
         self._by_tag: dict[int, _Worker] = {}
         self._by_pid: dict[int, _Worker] = {}
         template.on_forked = self._forked
@@ -108,12 +115,15 @@ class Workers:
         crew.heard_from.add(node)
         if node in self.evicted:
             self._finish(worker, -signal.SIGKILL)
-        elif crew.plan:
+        elif crew.is_admitted:
             self._start(worker)
-        elif spawn.plan:
-            self._prepare(crew, spawn.crew, _decode_plan(spawn.plan))
-            for waiting in list(crew.workers.values()):
-                self._start(waiting)
+        elif spawn.plan and not crew.plan:
+            self._prepare(crew, spawn.crew, plan := _decode_plan(spawn.plan))
+            if self._reusable and self._room.is_short(sum(node in self._nodes for node in plan.nodes)):
+                self._tell(worker, Crowded())
+                self._loop.after(_RETRY, partial(self._admit, spawn.crew, crew, wait=True))
+            else:
+                self._admit(spawn.crew, crew)
 
     def release(self, node: int, barrier: BarrierOut) -> None:
         """End a barrier for the ranks on this machine. The node of the first of them speaks for all."""
@@ -185,6 +195,24 @@ class Workers:
             crew.world = World(self._loop, plan.world, number, plan.machines, tell, pids)
         if plan.argv and (crew.world or not plan.world):
             crew.watch = SingletonWatch(self._loop, leaders, not plan.world, fail)
+
+    def _admit(self, number: int, crew: _LocalCrew, wait: bool = False) -> None:
+        """Start a crew's workers. With `wait`, the warm crews that are being retired go first."""
+        leaving = (worker.kill_at for other in self._reusable.values() for worker in other.workers.values())
+        if wait and any(0 < at - time.monotonic() <= _EXIT_GRACE for at in leaving):
+            self._loop.after(_RETRY / 10, partial(self._admit, number, crew, wait))
+            return
+        crew.is_admitted = True
+        if crew.plan and crew.plan.reusable and crew.workers:
+            self._reusable[number] = crew
+            self._room_timer = self._room_timer or self._loop.after(_ROOM_PERIOD, self._check_room)
+        for worker in list(crew.workers.values()):
+            self._start(worker)
+
+    def _check_room(self) -> None:
+        self._room_timer = self._loop.after(_ROOM_PERIOD, self._check_room) if self._reusable else None
+        if self._nodes and self._room.is_short():
+            self._send(min(self._nodes), Crowded(_TRULY_IDLE), ())
 
     def _terminate(self, worker: _Worker, number: int, grace: float) -> None:
         if not worker.pid:
@@ -327,6 +355,7 @@ class Workers:
         expected = (node for node in crew.plan.nodes if node in self._nodes) if crew.plan else ()
         if not crew.workers and crew.heard_from.issuperset(expected):
             self._forget(self._crews.pop(spawn.crew))
+            self._reusable.pop(spawn.crew, None)
         self._tell(worker, Exited(spawn.crew, code, finalised, error))
 
     def _forget(self, crew: _LocalCrew) -> None:

@@ -151,7 +151,7 @@ class Host:
             case Beat() | FaultView():
                 self._network_log.handle(node, event)
             case Crowded():
-                self._step(event)
+                self._step(Crowded(event.idle, node))
             case Want():
                 self._shares.resend(event.share, node)
             case ForHost():

@@ -334,7 +334,10 @@ class Want(Message):
 
 
 class Crowded(Message):
-    """A worker cannot start for want of processes, memory or descriptors. Idle crews should be let go."""
+    """The node's machine is short of processes, memory or descriptors, so its idle crews should be let go."""
+
+    idle: float = 0.0  # Only those that have been idle for so many seconds.
+    node: int = 0  # The host fills it in.
 
 
 class Probed(Message):

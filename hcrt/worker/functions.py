@@ -28,6 +28,7 @@ from hcrt.wire.requests import Payload
 from hcrt.worker import generators, leftovers, purity, sources, unfinished
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.flags import FlagBarrier
+from hcrt.worker.growth import Growth
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.process import ProcessState
 from hcrt.worker.progress import LoopProgress, await_snapshot
@@ -60,6 +61,7 @@ class Worker:
             if setup.reusable:
                 leftovers.of(MPI)  # Now, while every rank is here and no job has left anything.
                 self._barrier = FlagBarrier(MPI.COMM_WORLD)
+        self._growth = Growth() if setup.reusable else None
         self._streams = StandardStreams()
         self._process = ProcessState()
         calls.lasting = self._process.lasting
@@ -228,6 +230,8 @@ class Worker:
     def _left_nothing_behind(self, count_communicators: bool) -> bool:
         pure = self._was_pure
         if not (pure or (self._process.restore() and self._streams.are_intact())):
+            return False
+        if self._growth and self._growth.is_too_much(self._process.has_imported):
             return False
         if "mpi4py.MPI" not in sys.modules:
             return True

@@ -25,7 +25,7 @@ from hcrt.wire.control import (
     Terminate,
 )
 
-WARM_CREWS_PER_NODE = 8
+WARM_CREWS_PER_NODE, WARM_SECONDS = 8, 60.0
 
 # Jobs can share a crew if they have the same nodes, and agree in all that a process takes in as it starts.
 Key = tuple[tuple[int, ...], Hashable]
@@ -41,6 +41,7 @@ class Crew:
         # The run or the move that gets its messages, with the rank that each is from.
         self.owner: Callable[[Crew, int, ModuleMessage, Sequence[Blob]], None] | None = None
         self.used = False  # It has finished a job.
+        self.idle_since = 0.0
         self.terminated = False
         self.present = {node: rank for rank, node in enumerate(nodes)}  # The workers that have not gone.
         self.at_barrier: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
@@ -79,7 +80,7 @@ class Crews:
         self._core = core
         self._machine = {site.node: site.machine for site in launch.sites}
         self._ids = itertools.count(1)
-        self._warm: dict[Key, Crew] = {}
+        self._warm: dict[Key, Crew] = {}  # Oldest first.
         self._warm_on: defaultdict[int, dict[Key, Crew]] = defaultdict(dict)  # By node, oldest first.
         self._warm_grants: Counter[tuple[int, ...]] = Counter()
 
@@ -118,7 +119,7 @@ class Crews:
         if unfit or not crew.key or crew.key in self._warm or self._core.stopping:
             crew.terminate(unfit or "it is not needed again", 0)
             return
-        self._warm[crew.key] = crew
+        self._warm[crew.key], crew.idle_since = crew, self._core.steady
         self._warm_grants[crew.key[0]] += 1
         self._core.scheduler.warm.add(crew.key[0])
         for node in crew.nodes:
@@ -127,9 +128,12 @@ class Crews:
             if len(self._warm_on[node]) > WARM_CREWS_PER_NODE:
                 self._retire(next(iter(self._warm_on[node].values())), "its node has too many warm crews")
 
-    def retire_warm(self, why: str) -> None:
-        for crew in list(self._warm.values()):
-            self._retire(crew, why)
+    def retire_warm(self, why: str, idle: float = 0.0, beside: int | None = None) -> None:
+        """Retire the crews that have been idle for so long: all, or those on the machine of a node."""
+        since = self._core.steady - idle
+        for crew in list(itertools.takewhile(lambda crew: crew.idle_since <= since, self._warm.values())):
+            if beside is None or self._machine[beside] == self._machine[crew.nodes[0]]:
+                self._retire(crew, why)
 
     def handle(self, node: int, message: ModuleMessage, blobs: Sequence[Blob]) -> None:
         crew = self.all.get(message.crew)

@@ -22,7 +22,7 @@ from hcrt.host.lifecycle.core import (
     Shutdown,
     Tick,
 )
-from hcrt.host.lifecycle.crews import Crews
+from hcrt.host.lifecycle.crews import WARM_SECONDS, Crews
 from hcrt.host.lifecycle.handover import Handover
 from hcrt.host.lifecycle.moves import StateMove
 from hcrt.host.lifecycle.run import Run
@@ -57,7 +57,7 @@ class LifeCycle:
             case NodeLost():
                 self._lose(event)
             case Crowded():
-                self.crews.retire_warm("a new worker could not start for want of room")
+                self.crews.retire_warm("its machine is short of room", event.idle, event.node)
             case Blamed() if run := self.run_of(event.job):
                 run.blame(event.job, event.reason)
             case CheckpointWritten():
@@ -82,6 +82,7 @@ class LifeCycle:
         gap, self._ticked = core.steady - self._ticked, core.steady
         stalled = gap if gap > 2 * TICK_PERIOD else 0.0
         core.wake_at = inf
+        self.crews.retire_warm(f"it has been idle for {WARM_SECONDS:g} s", WARM_SECONDS)
         for run in list(self.runs.values()):
             run.tick(stalled)
 
