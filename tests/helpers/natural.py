@@ -17,6 +17,7 @@ import itertools
 import logging
 import lzma
 import os
+import queue
 import random
 import shutil
 import signal
@@ -24,6 +25,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -147,6 +149,19 @@ def objects():
     later = [get() for get in vars(simulation).pop("later")]
     del simulation.ids
     return isinstance(best, Particle), Simulation.made, repr(vars(simulation)).replace("objects", ""), later
+
+
+def sets_in_their_order():
+    rng, active = np.random.default_rng(0), set(range(0, 4000, 7))
+
+    def step(pair, i):
+        total, waiting = pair
+        for key in rng.integers(0, 4000, 300).tolist():
+            active.discard(key) if key in active else active.add(key)
+            waiting.add(key * 0.1)
+        return total + sum(key * rng.random() for key in active) + waiting.pop(), waiting
+
+    return loop(step, (0, set()))[0]
 
 
 def clock_and_chance():
@@ -315,6 +330,20 @@ def ranks_together():
 def python_generator():
     squares = (i * i for i in itertools.count())
     return loop(lambda total, i: total + next(squares), 0)
+
+
+def writer_thread():
+    inbox, lines = queue.Queue(), []
+
+    def collect():
+        lines.extend([*iter(inbox.get, None)])
+
+    thread = threading.Thread(target=collect)
+    thread.start()
+    loop(lambda _, i: inbox.put(i))
+    inbox.put(None)
+    thread.join()
+    return lines
 
 
 def compressed():

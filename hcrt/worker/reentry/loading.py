@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from hcrt.worker.reentry import Declined, arrays, kinds
+from hcrt.worker.reentry import Declined, arrays, kinds, sets
 from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.saving import CALLS, meaning
 from hcrt.worker.reentry.survey import Survey
@@ -127,12 +127,23 @@ class Loader(pickle.Unpickler):
         return kind() if found is None else found
 
     def _do_fill(self, target: Any, content: Any) -> object:
-        if not isinstance(target, dict | set):
-            target[:] = content
-        elif isinstance(target, dict) or list(target) != content:  # A set that is left alone keeps its order.
+        if isinstance(target, dict):
             target.clear()
             target.update(content)
+        else:
+            target[:] = content
         return target
+
+    def _do_fill_set(self, target: set[object], members: list[object], table: sets.Table) -> object:
+        if not sets.refill(target, members, table):
+            raise Declined(f"has a set in {self._name} whose order cannot be restored")
+        return target
+
+    def _do_frozenset(self, name: str, members: list[object]) -> object:
+        found = self._counterpart(name, frozenset)
+        return (
+            found if found == frozenset(members) else frozenset(members)
+        )  # The one found has the same order.
 
     def _do_instance(self, name: str, kind: type, make: Callable[..., object], arguments: Any) -> object:
         found = self._counterpart(name, kind)

@@ -7,7 +7,9 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import IO, Any, NamedTuple
@@ -22,7 +24,7 @@ from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.files import JobFiles
 from hcrt.worker.reentry.snapshot import Heading, Record, RecordFile, Snapshot
 from hcrt.worker.reentry.survey import Survey
-from hcrt.worker.reentry.variables import Program
+from hcrt.worker.reentry.variables import Program, is_library_file
 
 PYTHON = sys.implementation.cache_tag or ""
 
@@ -104,6 +106,7 @@ class LoopRecorder:
         if self.obstacle:
             raise Declined(self.obstacle)
         assert self._survey
+        _check_threads()
         with self._files.unobserved():
             self._files.check(descriptors.mapped_paths())
             admit = _memory_check(heading.is_move, room.size if room else 0, neighbours)
@@ -165,6 +168,15 @@ def _admit_kept(size: int) -> None:
         raise saving.NoRoom(_TOO_MANY)
 
 
+def _check_threads() -> None:
+    """Decline if another thread is in the job's own code, since it is at no safe point."""
+    frames = sys._current_frames()
+    for thread in threading.enumerate()[1:]:
+        for frame, _ in traceback.walk_stack(frames[thread.ident]) if thread.ident in frames else ():
+            if not is_library_file(frame.f_code.co_filename):
+                raise Declined(f"has another thread that is running `{frame.f_code.co_name}`")
+
+
 def _memory_check(is_move: bool, prepared: int, neighbours: int) -> Callable[[int], None]:
     """Return a function that declines a size of snapshot for which there is too little memory.
 
@@ -190,7 +202,9 @@ def _generators() -> tuple[object, ...]:
 
 def _process_state(earlier: dict[bytes, bytes]) -> dict[str, Any]:
     changed = {name: _environment.get(name) for name, _ in _environment.items() ^ earlier.items()}
-    state: dict[str, Any] = {"cwd": os.getcwd(), "environment": changed}
+    state: dict[str, Any] = {"cwd": os.getcwd(), "environment": changed, "numpy": np.geterr()}
+    if decimal := sys.modules.get("decimal"):
+        state["decimal"] = decimal.getcontext()
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():
@@ -205,6 +219,9 @@ def _set_process_state(state: dict[str, Any]) -> None:
             os.environb.pop(name, None)
         else:
             os.environb[name] = value
+    np.seterr(**state["numpy"])
+    if "decimal" in state:
+        sys.modules["decimal"].setcontext(state["decimal"])
     if "torch" in state:
         sys.modules["torch"].set_rng_state(state["torch"])
     if "cuda" in state:

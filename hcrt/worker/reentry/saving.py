@@ -25,7 +25,7 @@ import numpy as np
 
 from hcrt.wire import pickles
 from hcrt.worker.causes import describe
-from hcrt.worker.reentry import Declined, arrays, descriptors, kinds
+from hcrt.worker.reentry import Declined, arrays, descriptors, kinds, sets
 from hcrt.worker.reentry.survey import Survey
 from hcrt.worker.reentry.variables import UNBOUND, Variable, names_in
 
@@ -190,10 +190,16 @@ class _Saver(pickles.Pickler):
         kind = type(item)
         if kind is dict and _is_of_module(item):
             return _Call("namespace", item["__name__"])
-        if kind in (list, dict, set, bytearray):
+        if kind is set:
+            return _Call(
+                "fill_set", self._once(item, "container", name, set), list(item), sets.table_of(item)
+            )
+        if kind is frozenset and name:
+            return self._once(item, "frozenset", name, list(item))
+        if kind in (list, dict, bytearray):
             if name is None:
                 return None
-            content = list(item) if kind is set else PickleBuffer(item) if kind is bytearray else item.copy()
+            content = PickleBuffer(item) if kind is bytearray else item.copy()
             return _Call("fill", self._once(item, "container", name, kind), content)
         if isinstance(item, FunctionType | ModuleType | type | CellType):
             return self._code(item, name)
@@ -237,6 +243,8 @@ class _Saver(pickles.Pickler):
         make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
         is_bare = make is copyreg.__newobj__ and arguments == (kind,)  # type: ignore[attr-defined]
         is_collection = make is kind and (items is not None or pairs is not None)
+        if isinstance(state, dict) and "_restore_to_pylab" in state:  # pyplot has the figure already.
+            del state["_restore_to_pylab"]
         if setter or not (is_bare or is_collection or (isinstance(item, _GENERATORS) and state)):
             return None
         found = self._once(item, "instance", name, kind, make, arguments)

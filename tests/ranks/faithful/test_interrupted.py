@@ -21,6 +21,7 @@ PROGRAMS = [
     "arrays_in_place",
     "globals_and_defaults",
     "objects",
+    "sets_in_their_order",
     "mapped_files",
     "open_files",
     "files_opened_in_steps",

@@ -28,6 +28,7 @@ CARRIED = [
     "arrays_in_place",
     "globals_and_defaults",
     "objects",
+    "sets_in_their_order",
     "clock_and_chance",
     "changing_input",
     "scientific_libraries",
@@ -40,6 +41,7 @@ CARRIED = [
 ]
 DECLINED = {
     "python_generator": "`squares`",
+    "writer_thread": "thread that is running `collect`",
     "compressed": r"out\.[gx]z",
     "hdf5": r"out\.h5",
     "hdf5_in_steps": "`h5`",
