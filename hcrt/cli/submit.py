@@ -77,7 +77,7 @@ def submit(
     _check_files(task, options, (here.env | dict(options.env)).get("PATH"))
     journal = JournalReader(rundir)
     journal.skip()
-    job = ask(rundir, Submit([NewJob(task, options)], here, parent=own_job(rundir) if waiting else 0))
+    job = ask(rundir, Submit([NewJob(task, options)], here, parent=own_job(rundir)))
     if waiting:
         sys.exit(_attend(rundir, job, journal))
     print(job)

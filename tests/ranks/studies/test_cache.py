@@ -156,6 +156,24 @@ SEARCH = """
 """
 
 
+INITIALIZED = """
+    import sys
+    import hcrt
+
+    def load(n):
+        global N
+        N = n
+
+    with hcrt.Cube(1, dir="run", initializer=load, initargs=(sys.argv[1],)) as cube:
+        job = cube.options(cache=True).submit(lambda: N)
+        print(job.result(), job.id)
+"""
+
+
+def test_the_key_covers_the_initializer(tmp_path):
+    assert [drive(tmp_path, INITIALIZED, word) for word in "aba"] == ["a 1\n", "b 2\n", "a 1\n"]
+
+
 STUBBORN = """
     import os, signal, time
     import hcrt

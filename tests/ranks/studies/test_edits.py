@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
@@ -154,6 +155,29 @@ def test_a_live_run_follows_an_edit_and_leaves_other_jobs_running(tmp_path):
     assert sorted(shell.read("began").split()) == ["added-1", "changed-1", "changed-2", "kept-1", "removed-1"]
     assert (shell.read("changed"), (tmp_path / "removed").exists()) == ("2\n", False)
     assert shell.states("--dir", "d")["removed"] == "cancelled"
+
+
+def test_live_edits_amid_batches_of_short_jobs_leave_no_stale_result(tmp_path):
+    shell = Shell(tmp_path)
+    shell.write("slow.py", "import time\ndef f(n, k):\n    time.sleep(0.002)\n    return n * k")
+
+    def write(k):
+        sweep = f'function = "slow:f"\nsweep = {{ n = {list(range(300 + k))} }}\nkwargs = {{ n = "{{n}}", k = {k} }}'
+        shell.write("jobs.toml", f'{waiter("gate", 1)}[[job]]\nname = "f-{{n}}"\n{sweep}')
+
+    def has_begun(k):
+        return (job := load(rundir).jobs[3]).task.kwargs["k"] == k and job.state == "done"
+
+    rundir = RunDirectory(tmp_path / "d")
+    with ExitStack() as stack:
+        runs = []
+        for k in (1, 3, 2):
+            write(k)
+            runs.append(stack.enter_context(shell.begin(*RUN)))
+            until(lambda k=k: rundir.exists() and has_begun(k))
+        shell.write("go", "")
+        assert all("303 done" in finish(run, 0).stdout for run in runs)
+    assert results(rundir.path) == {f"f-{n}": 2 * n for n in range(302)}
 
 
 def test_resume_and_a_new_run_point_to_run_with_dir(tmp_path):

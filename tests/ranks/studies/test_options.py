@@ -62,6 +62,11 @@ def test_parents_that_fill_the_cube_get_their_childrens_results(cube):
         hcrt.connect()
 
 
+def test_commands_that_fill_the_cube_can_wait_for_their_children(cube):
+    script = 'hcrt wait --dir "$HCRT_CUBE" $(hcrt submit --dir "$HCRT_CUBE" true)'
+    assert "1 done" in cube.options(ranks=2).run(["sh", "-c", script]).result(50).stdout
+
+
 def test_named_results_are_kept_and_any_job_has_a_future(cube, tmp_path):
     big = np.arange(300_000)
     cube.options(name="big").submit(np.copy, big).result()
