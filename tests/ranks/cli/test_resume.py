@@ -9,6 +9,7 @@ from fractions import Fraction
 import pytest
 
 from hcrt.cli.supervisor import RELAUNCHES
+from hcrt.schedule.records import FORMAT
 from hcrt.store.journal import load
 from hcrt.store.results import results
 from hcrt.store.rundir import RunDirectory
@@ -147,7 +148,18 @@ def test_a_run_of_format_1_is_read_and_resumed(shell):
     assert results(shell.path / "d") == {"plain": {"a": 1}, "pickled": Fraction(1, 3)}
     assert shell.hcrt("logs", "broken", "--dir", "d").stdout == "out\nlast words\n"
     shell.hcrt("resume", "--dir", "d", code=1)
+    assert load(RunDirectory(shell.path / "d")).created.format == FORMAT
     assert shell.states("--dir", "d") == states | {"late": "done", "saved": "done"}
+    assert shell.hcrt("logs", "saved", "--rank", "0", "--dir", "d").stdout == "checkpoint 9900\n"
+
+
+def test_a_run_of_format_2_is_read_and_resumed(shell):
+    shutil.copytree(DATA / "format-2", shell.path / "d")
+    states = {"case-1": "done", "case-2": "done", "call": "done", "saved": "queued", "last": "queued"}
+    assert shell.states("--dir", "d") == states
+    assert results(shell.path / "d") == {"case-1": {"a": 1, "k": 2}, "call": Fraction(1, 3)}
+    assert shell.json("export", "--removed", "--dir", "d")[1]["result"] == {"a": 2, "k": 1}
+    assert "4 done" in shell.hcrt("resume", "--dir", "d").stdout
     assert shell.hcrt("logs", "saved", "--rank", "0", "--dir", "d").stdout == "checkpoint 9900\n"
 
 

@@ -1,5 +1,7 @@
 """What an edit of a job file makes a run do, with the jobs' ends written into its journal by hand."""
 
+import os
+import re
 import time
 from contextlib import closing
 
@@ -226,3 +228,21 @@ def test_a_job_file_in_another_folder_is_refused(study, tmp_path):
     (tmp_path / "other").mkdir()
     with pytest.raises(Refused, match="a run of other jobs"):
         Revision(JobFile(Study(tmp_path / "other").folder / "jobs.toml"), load(study.rundir))
+
+
+@pytest.mark.parametrize(
+    ("edit", "names"),
+    [
+        (("heat.in", "beta", "beta"), []),
+        (("cases.csv", "2,6", "2,7"), ["heat-2", "plot"]),
+        (("physics.py", "1", "2"), HEATS),
+    ],
+)
+def test_a_run_of_format_1_is_compared_by_its_copies_and_by_dates(study, edit, names):
+    study.finish()
+    journal = re.sub(r',"files":\{.*?\}', "", study.rundir.journal.read_text())
+    study.rundir.journal.write_text(journal.replace('"format":2', '"format":1'))
+    study.edit(*edit)
+    os.utime(study.folder / edit[0], (time.time() + 1,) * 2)
+    assert sorted(study.revise()) == names
+    assert all(job.files for job in load(study.rundir).jobs.values())
