@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 from contextlib import contextmanager
 from fractions import Fraction
 
@@ -160,7 +161,9 @@ def test_a_run_of_format_2_is_read_and_resumed(shell):
     assert results(shell.path / "d") == {"case-1": {"a": 1, "k": 2}, "call": Fraction(1, 3)}
     assert shell.json("export", "--removed", "--dir", "d")[1]["result"] == {"a": 2, "k": 1}
     assert "4 done" in shell.hcrt("resume", "--dir", "d").stdout
-    assert shell.hcrt("logs", "saved", "--rank", "0", "--dir", "d").stdout == "checkpoint 9900\n"
+    # The checkpoint holds code of Python 3.11, so under any other the job starts over.
+    origin = "checkpoint" if sys.version_info[:2] == (3, 11) else "afresh"
+    assert shell.hcrt("logs", "saved", "--rank", "0", "--dir", "d").stdout.endswith(f"{origin} 9900\n")
 
 
 def test_two_hosts_never_write_one_directory(shell):

@@ -162,7 +162,7 @@ def test_live_edits_amid_batches_of_short_jobs_leave_no_stale_result(tmp_path):
     shell.write("slow.py", "import time\ndef f(n, k):\n    time.sleep(0.002)\n    return n * k")
 
     def write(k):
-        sweep = f'function = "slow:f"\nsweep = {{ n = {list(range(300 + k))} }}\nkwargs = {{ n = "{{n}}", k = {k} }}'
+        sweep = f'function = "slow:f"\nsweep.n = {list(range(300 + k))}\nkwargs.n = "{{n}}"\nkwargs.k = {k}'
         shell.write("jobs.toml", f'{waiter("gate", 1)}[[job]]\nname = "f-{{n}}"\n{sweep}')
 
     def has_begun(k):
