@@ -26,8 +26,8 @@ from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import Assignment, Batch, Outcome, Output, Report, Returned, spool
 from hcrt.wire.requests import Payload
 from hcrt.worker import generators, leftovers, purity, sources, unfinished
+from hcrt.worker.barriers import FlagBarrier, MarkerBarrier
 from hcrt.worker.causes import describe, exit_code
-from hcrt.worker.flags import FlagBarrier
 from hcrt.worker.growth import Growth
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.process import ProcessState
@@ -47,7 +47,8 @@ class Worker:
         self._setup = setup = node.setup
         self._pid = os.getpid()
         self._marker = generators.Marker()
-        self._barrier: FlagBarrier | None = None
+        self._barrier: FlagBarrier | MarkerBarrier | None = None
+        self._mpi_is_clean = False
         self._finalise_at_exit = False
         self._was_pure = False  # Whether the last job is known to have left the process as it was.
         sys.path[:] = dict.fromkeys([*setup.path, *sys.path])
@@ -59,8 +60,8 @@ class Worker:
             from mpi4py import MPI
 
             if setup.reusable:
-                leftovers.of(MPI)  # Now, while every rank is here and no job has left anything.
-                self._barrier = FlagBarrier(MPI.COMM_WORLD)
+                # Now, while every rank is here and no job has left anything.
+                self._barrier = leftovers.of(MPI, setup.on_one_machine).markers or FlagBarrier(MPI.COMM_WORLD)
         self._growth = Growth() if setup.reusable else None
         self._streams = StandardStreams()
         self._process = ProcessState()
@@ -163,7 +164,7 @@ class Worker:
             if self._setup.size > 1:
                 self._node.send(Returned(crew))
             if barrier:
-                barrier.wait(True)
+                barrier.flush(True, self._search_mpi)
             self._exit(data, blobs)
         if not self._was_pure:
             self._streams.restore()
@@ -171,7 +172,7 @@ class Worker:
         self._node.page[slots.SINCE] = 0
         if blobs or outcome.error or not self._node.spool(data):
             self._node.send(Report(crew, data), blobs)
-        if not outcome.error and barrier and barrier.wait():
+        if not outcome.error and barrier and barrier.flush(False, self._search_mpi):
             self._exit(b"", [])
         return not outcome.error
 
@@ -227,6 +228,10 @@ class Worker:
                 pickled = cloudpickle.dumps(error)
         return pickles.dumps((self._setup.rank, text, pickled))
 
+    def _search_mpi(self) -> None:
+        mpi = live_mpi()
+        self._mpi_is_clean = bool(mpi) and leftovers.of(mpi, self._setup.on_one_machine).is_clean()
+
     def _left_nothing_behind(self, count_communicators: bool) -> bool:
         pure = self._was_pure
         if not (pure or (self._process.restore() and self._streams.are_intact())):
@@ -235,14 +240,12 @@ class Worker:
             return False
         if "mpi4py.MPI" not in sys.modules:
             return True
-        if not (mpi := live_mpi()):
+        if not self._barrier:
+            self._search_mpi()
+        if not (self._mpi_is_clean and (mpi := live_mpi())):
             return False
-        check = leftovers.of(mpi)
-        return (
-            check.is_clean()
-            and (pure or not check.has_buffer())
-            and not (count_communicators and check.is_crowded())
-        )
+        check = leftovers.of(mpi, self._setup.on_one_machine)
+        return (pure or not check.has_buffer()) and not (count_communicators and check.is_crowded())
 
 
 def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[..., Any], Any, Any]:

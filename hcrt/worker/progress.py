@@ -47,7 +47,7 @@ _ENDED_BY_SIGTERM = 128 + signal.SIGTERM
 _ENDING_PERIOD = 0.02
 _UNSEEN_MESSAGES = (
     "uses an MPI network that hides messages in flight: "
-    "set MPIR_CVAR_CH4_NETMOD=ofi and MPIR_CVAR_CH4_OFI_ENABLE_TAGGED=0"
+    "use MPICH with UCX, or set MPIR_CVAR_CH4_OFI_ENABLE_TAGGED=0 for its libfabric"
 )
 
 
@@ -304,7 +304,7 @@ class LoopProgress:
 
     def _check_process(self, is_move: bool) -> None:
         if mpi := live_mpi():
-            check = leftovers.of(mpi)
+            check = leftovers.of(mpi, self._node.setup.on_one_machine)
             if not check.proved:
                 raise Declined(_UNSEEN_MESSAGES)
             if check.has_traffic():

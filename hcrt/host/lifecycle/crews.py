@@ -190,9 +190,7 @@ class Crews:
         resumes: bool,
         key: Key | None,
     ) -> Crew:
-        nodes = worker_nodes(job.options, granted)
-        on_one_machine = len({self._machine[node] for node in nodes}) == 1
-        crew = Crew(self._core, next(self._ids), nodes, key if on_one_machine else None)
+        crew = Crew(self._core, next(self._ids), worker_nodes(job.options, granted), key)
         self.all[crew.id] = crew
         self._core.commands.append(StartCrew(crew.id, job, granted, gpus, resumes, crew.key is not None))
         return crew

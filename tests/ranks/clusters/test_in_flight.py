@@ -1,0 +1,134 @@
+"""What a job has left in MPI is found across machines too, so tidy jobs stay warm and can move."""
+
+import os
+import time
+
+import numpy as np
+import pytest
+
+import hcrt
+from tests.helpers.cubes import by_value, record, running, world
+from tests.helpers.leftovers import LEFTOVERS, converse, leave
+from tests.helpers.machines import LOOPBACK_TCP, Machines, can_make_machines
+
+by_value(__name__)
+
+DEBIAN_MPICH = "/usr/lib/x86_64-linux-gnu/libmpich.so.12"
+NETWORKS = {
+    "UCX": {},
+    "Debian's MPICH": {"MPI4PY_LIBMPI": DEBIAN_MPICH},
+    "libfabric without tags": {
+        **LOOPBACK_TCP,
+        "FI_TCP_IFACE": "eth0",
+        "MPIR_CVAR_CH4_OFI_ENABLE_TAGGED": "0",
+    },
+}
+HIDING = {**LOOPBACK_TCP, "FI_TCP_IFACE": "eth0"}
+
+
+@pytest.fixture(scope="module")
+def cube(tmp_path_factory):
+    """Nodes 0** are on one machine, and 1** on the other."""
+    if not can_make_machines():
+        pytest.skip("it needs the right to make namespaces")
+    with Machines(tmp_path_factory.mktemp("machines")) as machines:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HCRT_MPIEXEC", str(machines.mpiexec))
+            cube = hcrt.Cube(8, dir=tmp_path_factory.mktemp("run"), mpiexec_args=["-hosts", "alpha,beta"])
+        yield cube
+        cube.close()
+
+
+@pytest.fixture(params=NETWORKS)
+def network(request):
+    if "Debian" in request.param and not os.path.exists(DEBIAN_MPICH):
+        pytest.skip("it needs Debian's MPICH")
+    return NETWORKS[request.param]
+
+
+def pid_after_talking():
+    comm = world()
+    comm.alltoall([np.ones(20_000)] * comm.size)
+    return os.getpid()
+
+
+def test_tidy_jobs_keep_a_crew_that_spans_machines(cube, network):
+    four = cube.options(ranks=4, on="**0", env=network)
+    jobs = [four.submit(pid_after_talking) for _ in range(30)]
+    assert len({tuple(job.rank_results()) for job in jobs}) == 1
+
+
+FAR = {
+    "a far message": "comm.rank or comm.send('stale', 2, 99)",
+    "a far message on another communicator": "other = comm.Dup(); comm.rank == 1 and other.send(0, 3)",
+    "a late message to rank 0": "comm.rank == 3 and (__import__('time').sleep(0.05), comm.send(0, 0, 99))",
+}
+QUICK = {*FAR, "a broadcast", "a receive", "a finalised MPI"}
+
+
+@pytest.mark.parametrize(
+    "leftover",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LEFTOVERS | FAR],
+)
+def test_what_a_job_leaves_between_machines_does_not_reach_the_next(cube, leftover):
+    four = cube.options(ranks=4, on="**0", timeout=20)
+    before = four.submit(os.getpid).rank_results()
+    jobs = [four.submit(leave, (LEFTOVERS | FAR)[leftover]), four.submit(converse), four.submit(os.getpid)]
+    assert jobs[1].rank_results() == [[(7, 28, "new")] * 2] * 4
+    assert jobs[2].rank_results() != before
+
+
+def test_a_network_that_hides_messages_gets_a_new_crew_for_each_job(cube):
+    two = cube.options(ranks=2, on="*00", env=HIDING)
+    jobs = [two.submit(pid_after_talking) for _ in range(3)]
+    assert len({tuple(job.rank_results()) for job in jobs}) == 3
+
+
+def add_up(stop, in_flight):
+    """Each rank adds what its neighbour sends, in the same step or, with `in_flight`, in the next."""
+
+    def step(state, i):
+        comm, (steps, total, _) = world(), state
+        done = comm.bcast(os.path.exists(stop))
+        total += comm.recv(source=1 - comm.rank) if in_flight and i else 0
+        comm.send(i, 1 - comm.rank)
+        total += 0 if in_flight and not done else comm.recv(source=1 - comm.rank)
+        time.sleep(0.005)
+        return steps + 1, total, done
+
+    return hcrt.iterate(step, (0, 0, False), until=lambda state: state[2])[:2]
+
+
+def move(cube, job, to):
+    """Return why the job stays, or None once it has moved."""
+    running(cube, job)
+    while True:
+        try:
+            cube.migrate(job, to)
+            return None
+        except hcrt.Refused as why:
+            if "not inside hcrt.iterate" not in str(why):
+                return str(why)
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+def test_a_job_that_spans_machines_moves_by_its_state_unless_a_message_is_in_flight(
+    cube, network, in_flight, tmp_path
+):
+    check_move(cube, network, in_flight, "in flight between steps" if in_flight else None, tmp_path / "stop")
+
+
+def test_a_job_on_a_network_that_hides_messages_stays(cube, tmp_path):
+    check_move(cube, HIDING, False, "hides messages", tmp_path / "stop")
+
+
+def check_move(cube, network, in_flight, reason, stop):
+    job = cube.options(ranks=2, on="*00", env=network).submit(add_up, stop, in_flight)
+    try:
+        why = move(cube, job, "01*")
+    finally:
+        stop.touch()
+    assert reason in why if reason else why is None
+    for steps, total in job.rank_results():
+        assert total == sum(range(steps))
+    assert (record(cube, job)["migrations"], record(cube, job)["attempts"]) == (int(not reason), 1)
