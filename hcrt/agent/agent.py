@@ -16,6 +16,7 @@ import msgspec
 
 from hcrt.agent import openmpi
 from hcrt.agent.cube import LocalRanks
+from hcrt.agent.members import gather_members
 from hcrt.agent.shares import ShareStore
 from hcrt.agent.starter import Starter
 from hcrt.agent.template import Template
@@ -26,7 +27,19 @@ from hcrt.ranks.meeting import Meeting, Seat
 from hcrt.store.rundir import RunDirectory
 from hcrt.topology.network import parse_network
 from hcrt.wire import descendants, inheritance, system
-from hcrt.wire.agent import HOST_LOST, READY, Claim, Fetch, Keep, Preload, RankDown, Rejoin, Signal, Verdict
+from hcrt.wire.agent import (
+    HOST_LOST,
+    READY,
+    Claim,
+    Fetch,
+    Keep,
+    Measure,
+    Preload,
+    RankDown,
+    Rejoin,
+    Signal,
+    Verdict,
+)
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel, encode
 from hcrt.wire.control import BarrierOut, Detach, Drop, Forget, Spawn, Terminate
@@ -35,11 +48,12 @@ from hcrt.wire.loop import Loop
 from hcrt.wire.mpi import mpi_library
 from hcrt.wire.pmi import new_world_name
 from hcrt.wire.requests import Message, Settings, Stop
-from hcrt.wire.roster import HOST, Member, Roster
+from hcrt.wire.roster import HOST, Roster
 
 log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT = 5.0  # For killed workers to go.
+_CHANGES = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
 _MEETING_CHECK_PERIOD = 1.0
 _UNKNOWN_LAUNCHER = (
     "the launcher has started separate processes, and told them nothing of each other: "
@@ -157,12 +171,7 @@ class Agent:
             raise Refused(
                 f"the launcher has started {len(seats)} ranks for {settings.size} nodes: leave out -n"
             )
-        # With this variable MPICH takes each rank for a machine, and so must hcrt.
-        apart = os.environ.get("MPIR_CVAR_NOLOCAL", "0") != "0"
-        members = [
-            Member(f"{seat.machine}-{rank}" if apart else seat.machine, 0, seat.cpus, seat.gpus)
-            for rank, seat in enumerate(seats)
-        ]
+        members = gather_members(meeting, seats)
         self._roster = roster = Roster(parse_network(settings.topology, settings.size), members, meeting.rank)
         self._local = [rank for rank, seat in enumerate(seats) if seat.machine == seats[meeting.rank].machine]
         self._nodes = {roster.nodes[rank] for rank in self._local if rank != HOST}  # Those that live.
@@ -214,7 +223,7 @@ class Agent:
         for rank in self._local:
             live = partial(start.live, self._roster, rank, agenda.settings, agenda.world)
             try:
-                self._ranks.fork(rank, agenda.seats[rank].cpus, live)
+                self._ranks.fork(rank, self._roster.members[rank].cpus, live)
             except OSError as failure:
                 log.error("cannot fork %d ranks: %s; see `ulimit -u`", len(self._local), failure.strerror)
                 raise Refused(HOST_LOST) from None
@@ -243,6 +252,8 @@ class Agent:
                 self._workers.claim(node, message)
             case Forget():
                 self._workers.forget(message)
+            case Measure():
+                self._workers.measure(node, message.crew)
             case Signal():
                 self._workers.signal(node, message.crew, message.number)
             case BarrierOut():
@@ -279,15 +290,18 @@ class Agent:
             self._tell_host(Stop(signal.Signals(number).name))
             return
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-                self._on_child(*child)
+            while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | _CHANGES):
+                tag = descendants.tag_of(child.si_pid)  # It tells whose orphan this is.
+                pid, status, usage = os.wait4(child.si_pid, _CHANGES)
+                if pid:
+                    self._on_child(pid, status, tag, system.usage_of(usage))
 
-    def _on_child(self, pid: int, status: int) -> None:
+    def _on_child(self, pid: int, status: int, tag: int, usage: tuple[float, int]) -> None:
         if pid == self._template.pid:
             self._template.catch_up()  # To know the workers that it leaves.
         elif pid not in self._ranks.pids:
             if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-                self._workers.reaped(pid, os.waitstatus_to_exitcode(status))
+                self._workers.reaped(pid, tag, os.waitstatus_to_exitcode(status), usage)
         elif (rank := self._ranks.changed(pid, status)) is None:
             return
         elif rank == HOST or not self._is_ready:  # The others cannot get through MPI_Init without it.

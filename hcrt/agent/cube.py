@@ -14,7 +14,7 @@ import msgspec
 from hcrt.agent.world import World
 from hcrt.ranks.meeting import Meeting
 from hcrt.wire import descendants, system
-from hcrt.wire.agent import Claim, Fetch, Keep, Rejoin, Signal, Verdict
+from hcrt.wire.agent import Claim, Fetch, Keep, Measure, Rejoin, Signal, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
 from hcrt.wire.control import (
@@ -34,7 +34,19 @@ from hcrt.wire.requests import Message
 log = logging.getLogger(__name__)
 
 _FromRank = (
-    Verdict | Spawn | Terminate | Signal | BarrierOut | Detach | Claim | Forget | Rejoin | Keep | Fetch | Drop
+    Verdict
+    | Spawn
+    | Terminate
+    | Signal
+    | Measure
+    | BarrierOut
+    | Detach
+    | Claim
+    | Forget
+    | Rejoin
+    | Keep
+    | Fetch
+    | Drop
 )
 # A node is down once it has been stopped for this many of the agent's own checks. So the time that a whole
 # run spends suspended does not count, and neither does a node's being short of CPU.

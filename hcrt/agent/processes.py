@@ -28,6 +28,11 @@ def mpi_library(pid: int) -> str:
     return next(filter(_MPI.search, mapped_files(pid)), "")
 
 
+def cpu_seconds(pid: int) -> float:
+    """Return the CPU time of a process, and of the children that it has waited for."""
+    return sum(map(int, read(pid, "stat").rpartition(")")[2].split()[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
 def read(pid: int, name: str) -> str:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:

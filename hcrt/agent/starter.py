@@ -7,7 +7,7 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hcrt.agent import openmpi
+from hcrt.agent import gpus, openmpi
 from hcrt.agent.programs import OwnPython, Program, Programs, has_crlf_shebang, why_missing
 from hcrt.agent.singletons import calls_mpi_init
 from hcrt.agent.spawner import Spawner
@@ -51,6 +51,7 @@ class Starter:
         self._spawner = Spawner()
         nodes = [roster.members[rank] for rank in roster.nodes if roster.nearby(rank)]
         self._is_oversubscribed = len(nodes) > len({cpu for node in nodes for cpu in node.cpus})
+        self._has_amd_gpus = gpus.are_amd(env)
         # In a Slurm allocation, a submitter's variables name the GPUs of the first machine only.
         self._has_own_gpus = "SLURM_GPUS_ON_NODE" in env and "SLURM_JOB_ID" in env and not roster.nearby(HOST)
 
@@ -123,7 +124,10 @@ class Starter:
             env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
             env |= {name: self._env[name] for name in GPU_VARIABLES if name in self._env}
         own = {"HCRT_RANK": str(spawn.rank), "HCRT_CUBE": self._settings.dir, "PWD": plan.cwd}
-        return with_job_defaults(env | plan.env) | spawn.env | own
+        env |= plan.env
+        if spawn.gpus is not None:
+            gpus.show_only(env, spawn.gpus, self._has_amd_gpus)
+        return with_job_defaults(env) | own
 
     def _add_mpi_variables(
         self, env: dict[str, str], plan: Plan, rank: int, world: World | None, uses_mpi: bool
@@ -156,6 +160,7 @@ class Starter:
             socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK),
         )
         roster = self._roster
+        seen = roster.member(plan.nodes[spawn.rank]).gpus if spawn.gpus is None else spawn.gpus
         Channel(channel[0], None).send(
             Setup(
                 spawn.crew,
@@ -170,6 +175,8 @@ class Starter:
                 plan.reusable,
                 (roster.network.spec, roster.network.size),
                 self._settings.dir,
+                plan.memory,
+                plan.gpus if seen else None,
             )
         )
         ours, theirs[WORKER_FDS.channel], spool, theirs[WORKER_FDS.batch] = (

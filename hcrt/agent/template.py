@@ -35,6 +35,7 @@ class Template:
         self._preload = preload
         self._unanswered: dict[int, tuple[Fork, Sequence[Blob]]] = {}  # By tag.
         self._last_words = ""
+        self._reaping: Reaped | None = None  # Its usage is about to follow.
         self._start(preload)
 
     def fork(self, request: Fork, descriptors: Sequence[Blob]) -> None:
@@ -92,11 +93,17 @@ class Template:
         self._unanswered.pop(message.tag, None)
         if isinstance(message, Forked):
             self.on_forked(message)
+        elif message.usage is None:
+            self._reaping = message
         else:
+            self._reaping = None
             self.on_reaped(message)
 
     def _replace(self) -> None:
         self._read_output(self._output)
+        if reaped := self._reaping:
+            self._reaping = None
+            self.on_reaped(reaped)
         requests, self._unanswered = self._unanswered, {}
         preload, why = self._preload, f"Python ended as it started. {self._last_words}".strip()
         if self.preloaded is None:

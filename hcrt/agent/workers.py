@@ -13,7 +13,8 @@ from math import inf
 
 import msgspec
 
-from hcrt.agent import openmpi
+from hcrt.agent import openmpi, processes
+from hcrt.agent.meter import Meter
 from hcrt.agent.remnants import Remnants, describe
 from hcrt.agent.room import Room
 from hcrt.agent.singletons import SingletonWatch, why_unjoined
@@ -22,7 +23,7 @@ from hcrt.agent.template import Template
 from hcrt.agent.world import World
 from hcrt.errors import Refused
 from hcrt.wire import descendants, system
-from hcrt.wire.agent import WORKER_FDS, Attached, Claim, Exited, Forked, Released, Remark
+from hcrt.wire.agent import WORKER_FDS, Attached, Claim, Exited, Forked, Reaped, Released, Remark
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import BarrierOut, Crowded, Detach, Failed, Forget, Joined, Plan, Spawn, Terminate
 from hcrt.wire.loop import Loop, Timer
@@ -49,6 +50,7 @@ class _Worker:
     given: dict[int, Blob] = field(default_factory=dict)  # Its own descriptors, until it has started.
     process: Process | None = None
     pid: int = 0
+    meter: Meter | None = None
     code: int | None = None  # Once it has exited.
     remnants: Remnants | None = None
     signalled: bool = False
@@ -102,7 +104,7 @@ class Workers:
         self._by_tag: dict[int, _Worker] = {}
         self._by_pid: dict[int, _Worker] = {}
         template.on_forked = self._forked
-        template.on_reaped = lambda reaped: self._exited(self._by_tag.get(reaped.tag), reaped.code)
+        template.on_reaped = self._template_reaped
         template.on_broken = lambda tag, why: self._finish(self._by_tag.get(tag), _NOT_STARTED, why)
 
     def __len__(self) -> int:
@@ -176,8 +178,20 @@ class Workers:
         if command.kill and worker and worker.move == command.move:
             self._abandon(worker)
 
-    def reaped(self, pid: int, code: int) -> None:
+    def measure(self, node: int, crew: int) -> None:
+        if (worker := self._held.get((node, crew))) and worker.meter:
+            worker.meter.watch()
+
+    def reaped(self, pid: int, tag: int, code: int, usage: tuple[float, int]) -> None:
+        """The agent has waited for a worker, or for an orphan with this tag."""
+        if (worker := self._by_pid.get(pid) or self._by_tag.get(tag)) and worker.meter:
+            worker.meter.reaped(*usage, was_spawned=True)
         self._exited(self._by_pid.get(pid), code)
+
+    def _template_reaped(self, reaped: Reaped) -> None:
+        if (worker := self._by_tag.get(reaped.tag)) and worker.meter and reaped.usage:
+            worker.meter.reaped(*reaped.usage, was_spawned=False)
+        self._exited(worker, reaped.code)
 
     def _prepare(self, crew: _LocalCrew, number: int, plan: Plan) -> None:
         def pids(rank: int) -> list[int]:
@@ -234,6 +248,9 @@ class Workers:
     def _start(self, worker: _Worker) -> None:
         plan, world, spawn = worker.crew.plan, worker.crew.world, worker.spawn
         assert plan
+        if any(self._crews[crew].workers for crew in plan.after if crew in self._crews):
+            worker.timer = self._loop.after(_RETRY, partial(self._start, worker))
+            return
         try:
             if world and WORKER_FDS.pmi not in worker.given:
                 worker.given[WORKER_FDS.pmi] = Blob(world.connect(spawn.rank), 0)
@@ -265,6 +282,30 @@ class Workers:
         worker.pid, worker.given, self._by_pid[pid] = pid, {}, worker
         log.debug("crew %d has started rank %d as pid %d", worker.spawn.crew, worker.spawn.rank, pid)
         self._attach(worker)
+        plan = worker.crew.plan
+        assert plan and worker.process
+        worker.meter = Meter(
+            self._loop,
+            worker.spawn.crew,
+            plan.job,
+            None if plan.job else worker.process.ends[3].fd,
+            plan.memory,
+            partial(self._processes_of, worker),
+            partial(self._tell, worker),
+            partial(self._kill_at_once, worker),
+        )
+
+    def _processes_of(self, worker: _Worker) -> list[int]:
+        """Find them by descent, which costs less than reading the tag of every process."""
+        leader = [worker.pid] if worker.code is None else []
+        return list(processes.with_descendants(leader + self._orphans_of(worker)))
+
+    def _orphans_of(self, worker: _Worker) -> list[int]:
+        orphans = set(descendants.children()).difference(self._by_pid, self._own_children())
+        return descendants.tagged(worker.tag, orphans)
+
+    def _kill_at_once(self, worker: _Worker) -> None:
+        self._terminate(worker, signal.SIGKILL, 0)
 
     def _attach(self, worker: _Worker) -> None:
         plan = worker.crew.plan
@@ -277,9 +318,10 @@ class Workers:
             return
         worker.code = code
         self._by_pid.pop(worker.pid, None)
+        if worker.meter and not worker.signalled:
+            worker.meter.explain_exit(code)
         # Whatever it has left has become the agent's child, or descends from one that has.
-        orphans = set(descendants.children()).difference(self._by_pid, self._own_children())
-        if not descendants.tagged(worker.tag, orphans):
+        if not self._orphans_of(worker):
             self._finish(worker, code)
             return
         assert worker.process and worker.crew.plan
@@ -335,6 +377,8 @@ class Workers:
         if (spawn.crew, spawn.rank) in self._detached:  # Its next node has yet to read its last output.
             worker.last_code = code
             return
+        if worker.meter:
+            worker.meter.close()
         finalised = bool(crew.world and crew.world.disconnect(spawn.rank))
         if (
             crew.world
@@ -348,7 +392,7 @@ class Workers:
             worker.timer.cancel()
         if crew.plan and worker.pid:
             system.unlink_mpi_memory(crew.plan.world, [worker.pid])
-        worker.process, worker.given = None, {}
+        worker.process, worker.meter, worker.given = None, None, {}
         if not worker.move:
             del self._held[worker.node, spawn.crew]
         del self._by_tag[worker.tag], crew.workers[spawn.rank]

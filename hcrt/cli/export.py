@@ -71,7 +71,7 @@ def _record(rundir: RunDirectory, run_state: RunState, job: JobEntry) -> dict[st
 
 
 def _rows(records: list[dict[str, Any]]) -> Iterator[list[Any]]:
-    own = [*_COLUMNS, "seconds", "result", "output"]
+    own = [*_COLUMNS, "seconds", "cpu_seconds", "peak_memory", "result", "output"]
     keys = list({key: None for record in records for key in record["parameters"]})
     parts = list({key: None for record in records for key in _parts(record)})
     parts = parts if len(parts) <= _RESULT_COLUMNS else []

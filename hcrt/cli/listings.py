@@ -12,7 +12,7 @@ from hcrt.cli.common import Verb, dir_option, find_run, json_option, named, prin
 from hcrt.cli.tables import print_table
 from hcrt.schedule.state import JobEntry, RunState
 from hcrt.store.journal import load
-from hcrt.views.words import STATES, elapsed, faulty_links, headline, shorten, subcubes, tally
+from hcrt.views.words import STATES, elapsed, faulty_links, headline, shorten, subcubes, tally, usage
 
 _ROWS = 50
 
@@ -60,12 +60,13 @@ def jobs(states: Sequence[str], name: str | None, every: bool, as_json: bool, di
             shorten(subcubes(job), 40),
             job.options.ranks,
             elapsed(job, now),
+            *usage(job),
             headline(run_state.reason(job)),
         )
         for job in shown
     ]
-    header = ("JOB", "NAME", "STATE", "SUBCUBE", "RANKS", "ELAPSED", "NOTE")
-    print_table(header, rows, right=("JOB", "RANKS", "ELAPSED"))
+    header = ("JOB", "NAME", "STATE", "SUBCUBE", "RANKS", "ELAPSED", "CPU", "MEMORY", "NOTE")
+    print_table(header, rows, right=("JOB", "RANKS", "ELAPSED", "CPU", "MEMORY"))
     if len(shown) < len(matches):
         print(f"{len(shown)} of {len(matches):,} jobs ({tally(Counter(job.state for job in matches))})")
         print("Choose with --state or --name, or list all with --all.")

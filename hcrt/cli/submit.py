@@ -46,7 +46,8 @@ _TIMED_OUT = 124  # As timeout(1) has it.
 @click.option("--split/--no-split", default=True, help="Whether several subcubes will do (they do).")
 @click.option("--on", metavar="SUBCUBE", help="Run within this subcube, as in 1xx0.")
 @click.option("--threads", metavar="N", help="Cores for each rank.")
-@click.option("--gpus", metavar="N", help="GPUs for each rank.")
+@click.option("--gpus", metavar="N", help="GPUs for each rank. A fraction such as 0.25 shares one.")
+@click.option("--memory", metavar="SIZE", help="Memory that each rank claims and may not exceed, such as 2G.")
 @click.option("--checkpoint-every", metavar="T", help="Period of an iterate job's checkpoints; 0 for none.")
 @click.option("--launcher", metavar="COMMAND", help="Its own start command, with {ranks} and {machines}.")
 @dir_option

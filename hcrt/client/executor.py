@@ -18,6 +18,7 @@ from hcrt.client.mapping import Mapping
 from hcrt.client.options import as_words, make_options
 from hcrt.client.pickling import pickle_call, pickle_initialized_call
 from hcrt.errors import Refused
+from hcrt.schedule.checks import shape_of
 from hcrt.schedule.records import Call, Command, Options
 from hcrt.schedule.state import job_ids
 from hcrt.schedule.tasks import check_task
@@ -66,7 +67,7 @@ class Executor(concurrent.futures.Executor):
             items = jobs if isinstance(jobs, Iterable) and not isinstance(jobs, str) else [jobs]
             given[key] = [self._id_of(item) for item in items]
         options = make_options(self._options, **given)
-        shape = options.ranks, options.threads, options.gpus, options.split, options.on
+        shape = shape_of(options)
         if shape not in self._cube._checked or waits:
             self._client.ask(Check(options))
             self._cube._checked.add(shape)

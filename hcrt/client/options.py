@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from hcrt.errors import Refused
 from hcrt.schedule.records import JobRanges, Options
+from hcrt.schedule.sizes import parse_size
 
 _LARGEST = 2**31 - 1
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -139,6 +140,15 @@ def _integer(least: int, value: Any) -> int:
     return number
 
 
+def _gpus(value: object) -> float:
+    number = _as_float(value)
+    if number % 1 == 0 or isinstance(value, bool):
+        return _integer(0, int(value) if isinstance(value, float) else value)
+    if not 0.001 <= number < 1:
+        raise Refused(f"expected a whole number, or a fraction from 0.001 to 1 such as 0.25, not {value!r}")
+    return number
+
+
 def _flag(value: object) -> bool:
     text = str(value).lower()
     if text not in ("true", "false"):
@@ -197,7 +207,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "split": _flag,
     "on": as_text,
     "threads": partial(_integer, 1),
-    "gpus": partial(_integer, 0),
+    "gpus": _gpus,
+    "memory": parse_size,
     "checkpoint_every": parse_duration,
     "launcher": as_words,
     "after_any": _ranges,

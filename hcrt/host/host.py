@@ -57,7 +57,10 @@ class Host:
         self._temporary = settings.temporary
         self._run_state = run_state = recorder.journal.replay()
         members = {node: roster.member(node) for node in roster.ranks}
-        sites = [Site(node, member.machine, member.pid, member.gpus) for node, member in members.items()]
+        sites = [
+            Site(node, member.machine, member.pid, member.gpus, member.memory)
+            for node, member in members.items()
+        ]
         now, network = time.time(), roster.network
         launched = Launched(now, network.spec, settings.allocator, settings.queue, sites, settings.preload)
         self._scheduler = scheduler = Scheduler(run_state, launched)
@@ -179,11 +182,8 @@ class Host:
                     self._output.append(command, self._requests.follower(command.job))
                     if command.job in self._files.copies:
                         self._files.copy(command.job, command.lines)
-                case core.StartCrew(crew, job, granted, gpus, resumes, reusable):
-                    context = calls.context_of(job)
-                    for node, spawn in spawn_commands(
-                        self._roster, crew, job, context, granted, gpus, resumes, reusable
-                    ):
+                case core.StartCrew():
+                    for node, spawn in spawn_commands(self._roster, command, calls.context_of(command.job)):
                         self._send(node, spawn)
                 case core.AnnounceStart():
                     self._requests.announce_start(command.job)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from hcrt.host.lifecycle.core import StartCrew
 from hcrt.schedule.records import Command, Context
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.channel import encode
@@ -12,18 +13,10 @@ from hcrt.wire.pmi import new_world_name
 from hcrt.wire.roster import Roster
 
 
-def spawn_commands(
-    roster: Roster,
-    crew: int,
-    job: JobEntry,
-    context: Context,
-    granted: tuple[int, ...],
-    gpus: tuple[tuple[str, ...], ...],
-    resumes: bool,
-    reusable: bool,
-) -> Iterator[tuple[int, Spawn]]:
+def spawn_commands(roster: Roster, start: StartCrew, context: Context) -> Iterator[tuple[int, Spawn]]:
     """Yield each node that is to hold a worker of the crew, with its command."""
-    options = job.options
+    job, granted, gpus = start.job, start.granted, start.gpus
+    options, memory = job.options, job.options.memory
     nodes = granted[:: options.threads]
     names = [roster.member(node).machine for node in nodes]
     argv = job.task.argv if isinstance(job.task, Command) else ()
@@ -34,27 +27,26 @@ def spawn_commands(
         "HCRT_SIZE": str(len(nodes)),
         "HCRT_NODES": ",".join(map(roster.network.name, nodes)),
         "HCRT_ATTEMPT": str(attempt_of(job)),
-        "HCRT_RESUMED": str(int(resumes)),
+        "HCRT_RESUMED": str(int(start.resumes)),
     }
     if options.launcher:  # It starts all the ranks, so it gets all that they were granted.
         fill = {"{ranks}": str(len(nodes)), "{machines}": ",".join(names)}
         argv = (*(_fill(word, fill) for word in options.launcher), *argv)
-        gpus = (
-            tuple(gpu for own, name in zip(gpus, names, strict=False) if name == names[0] for gpu in own),
-        )
+        local = (gpu for own, name in zip(gpus, names, strict=False) if name == names[0] for gpu in own)
+        gpus, memory = gpus and (tuple(dict.fromkeys(local)),), memory * names.count(names[0])
         nodes, names = nodes[:1], names[:1]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
     machines = [numbers[name] for name in names]
     world = "" if options.launcher else new_world_name()
     cwd, cores = folder_of(job, context), len(granted) // len(nodes)
     plan = Plan(
-        world, nodes, machines, argv, job.id if argv else 0, cwd, options.stdin, context, env, reusable
-    )
+        world, nodes, machines, argv, job.id if argv else 0, cwd, options.stdin, context, env,
+        start.reusable, memory, options.gpus, start.after,
+    )  # fmt: skip
     unsent = dict.fromkeys(numbers, encode(plan))
     for rank, node in enumerate(nodes):
         cpus = roster.cpus(granted[rank * cores : (rank + 1) * cores]) if cores > 1 else []
-        own_env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank])} if options.gpus else {}
-        yield node, Spawn(crew, rank, cpus, own_env, unsent.pop(names[rank], b""))
+        yield node, Spawn(start.crew, rank, cpus, gpus[rank] if gpus else None, unsent.pop(names[rank], b""))
 
 
 def attempt_of(job: JobEntry) -> int:

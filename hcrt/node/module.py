@@ -15,9 +15,9 @@ from hcrt.node.shares import ShareFetcher
 from hcrt.node.uplink import Uplink, WorkerEnd
 from hcrt.wire import page as slots
 from hcrt.wire import system
-from hcrt.wire.agent import Attached, Exited, Remark
+from hcrt.wire.agent import Attached, Exited, Measure, Remark
 from hcrt.wire.blob import Blob
-from hcrt.wire.channel import LoopChannel
+from hcrt.wire.channel import Channel, LoopChannel
 from hcrt.wire.control import (
     Batch,
     Failed,
@@ -95,9 +95,10 @@ class OwnModule(Module):
         inbox: Inbox,
         outbox: Outbox,
         shares: ShareFetcher,
+        agent: Channel,
     ) -> None:
         super().__init__(uplink, rank, attached, ends)
-        self._inbox, self._outbox, self._shares = inbox, outbox, shares
+        self._inbox, self._outbox, self._shares, self._agent = inbox, outbox, shares, agent
         sock = socket.socket(fileno=ends[2].release())
         self._channel = LoopChannel(uplink.loop, sock, NodeEvent, self._handle_worker, lambda: None)
         self._safe_points = SafePoints(uplink, self.crew, self.page, self._channel)
@@ -226,6 +227,8 @@ class OwnModule(Module):
             self._channel.socket.shutdown(socket.SHUT_WR)
 
     def _on_look(self, report: Report) -> None:
+        if report.running and not self.attached.job:
+            self._agent.send(Measure(self.crew))
         self._report(report)
         self._safe_points.report_pace()
 

@@ -43,7 +43,7 @@ class Modules:
         self.records = Records(uplink)
         self._uplink = uplink
         self._agent = agent
-        self._parts = inbox, outbox, shares
+        self._parts = inbox, outbox, shares, agent
         self._awaited: dict[int, _Awaited] = {}  # By crew, as below.
         self._modules: dict[int, Module] = {}
 

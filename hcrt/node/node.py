@@ -39,6 +39,7 @@ from hcrt.wire.control import (
     Quit,
     Restore,
     Tally,
+    Usage,
 )
 from hcrt.wire.loop import Loop
 from hcrt.wire.mail import Envelopes, ForNode, Taken
@@ -47,7 +48,7 @@ from hcrt.wire.roster import HOST, Roster
 
 BEAT_PERIOD = 1.0
 
-_FromAgent = Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Crowded | Keep
+_FromAgent = Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Usage | Crowded | Keep
 _decode_header = msgspec.msgpack.Decoder(Hold | Restore | RecordHeader | Probe | Envelopes | Taken).decode
 
 
@@ -100,7 +101,7 @@ class Node:
         match event:
             case Keep():
                 self._shares.fetched(event.share, blobs)
-            case Joined() | BarrierIn() | Crowded():
+            case Joined() | BarrierIn() | Usage() | Crowded():
                 self._uplink.tell(event)
             case _:
                 self._modules.handle_agent(event, blobs)

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hcrt.wire import pmi, system
+from hcrt.wire import pmi
 
 _ABORT_CODE = 3
 _CHUNK = 700  # Bytes. In base64 they fit the 1,024 characters that launchers allow a value.
@@ -18,11 +18,10 @@ class Seat(NamedTuple):
 
     machine: str
     cpus: list[int]
-    gpus: tuple[str, ...]
 
 
 def own_seat() -> Seat:
-    return Seat(socket.gethostname(), sorted(os.sched_getaffinity(0)), system.gpus())
+    return Seat(socket.gethostname(), sorted(os.sched_getaffinity(0)))
 
 
 class Meeting:

@@ -47,6 +47,7 @@ class Reservation:
         self.starts = inf
         self.spare = 0  # How many more nodes will be free by then than it needs.
         self.nodes: NodeSet = 0  # The very nodes, if not any will do.
+        self._spare_memory = inf
         free, released = space.free, list[Grant]()
         for ends, grant_id in space.endings:
             released.append(grant := space.grants[grant_id])
@@ -55,10 +56,12 @@ class Reservation:
             if spare < 0:
                 continue
             if not space.takes_any_nodes(head):
-                placement = space.best(head, free, space.free_gpus(released) if head.gpus else ())
+                placement = space.best(head, free, space.rooms(head, released))
                 if placement is None:
                     continue
                 self.nodes = placement.held
+                if head.memory:
+                    self._spare_memory = space.spare_memory(head, placement, released)
             self.starts, self.spare = ends, spare
             return
 
@@ -66,4 +69,8 @@ class Reservation:
         return timeout is not None and now + timeout <= self.starts < inf
 
     def leaves_room(self, shape: Shape) -> bool:
-        return shape.size <= self.spare and not (shape.gpus and self._head.gpus)
+        return shape.size <= self.spare and not self._would_take_supplies(shape)
+
+    def _would_take_supplies(self, shape: Shape) -> bool:
+        """Might a job leave the head too little memory, or GPUs, on whichever machine it goes to?"""
+        return bool(shape.gpus and self._head.gpus) or shape.ranks * shape.memory > self._spare_memory

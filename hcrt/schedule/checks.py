@@ -12,7 +12,7 @@ QUEUES = ("backfill", "fcfs")
 
 
 def shape_of(options: Options) -> Shape:
-    return Shape(options.ranks, options.threads, options.gpus, options.split, options.on)
+    return Shape(options.ranks, options.threads, options.gpus, options.split, options.on, options.memory)
 
 
 def check_queue(queue: str) -> None:
@@ -21,9 +21,11 @@ def check_queue(queue: str) -> None:
 
 
 def check_numbers(options: Options) -> None:
-    for name, least in (("ranks", 1), ("threads", 1), ("gpus", 0), ("retries", 0)):
+    for name, least in (("ranks", 1), ("threads", 1), ("gpus", 0), ("memory", 0), ("retries", 0)):
         if (value := getattr(options, name)) < least:
             raise Refused(f"{name} is {value}; it must be at least {least}")
+    if not (options.gpus % 1 == 0 or 0.001 <= options.gpus < 1):
+        raise Refused(f"gpus is {options.gpus:g}; give a whole number, or a fraction from 0.001 to 1")
     if options.timeout is not None and not options.timeout > 0:
         raise Refused(f"timeout is {options.timeout:g}; give more than 0 seconds, or leave it out")
 
@@ -31,10 +33,10 @@ def check_numbers(options: Options) -> None:
 def check_size(
     options: Options, size: int | None, topology: str = "hypercube", allocator: str = "auto"
 ) -> None:
-    """Refuse a job that a launch of this size could not run. Its machines and GPUs are not known yet."""
+    """Refuse a job that a launch of this size could not run. Its machines are not known yet."""
     check_numbers(options)
     space = _one_machine(size, topology, allocator)
-    if obstacle := space.obstacle(shape_of(options)._replace(gpus=0), space.present):
+    if obstacle := space.obstacle(shape_of(options).without_supplies, space.present):
         raise Refused(obstacle)
 
 

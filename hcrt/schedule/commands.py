@@ -8,19 +8,31 @@ from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.records import Options
 from hcrt.topology.subcube import Subcube
 
+# The GPUs that each rank sees. With no entries at all, the job sees what its submitter does.
+Gpus = tuple[tuple[str, ...], ...]
+
 
 class Shape(NamedTuple):
     """The options that decide where a job can be placed."""
 
     ranks: int
     threads: int = 1
-    gpus: int = 0
+    gpus: float = 0
     split: bool = True
     on: str | None = None
+    memory: int = 0
 
     @property
     def size(self) -> int:
         return self.ranks * self.threads
+
+    @property
+    def needs_supplies(self) -> bool:
+        return bool(self.gpus or self.memory)
+
+    @property
+    def without_supplies(self) -> "Shape":
+        return self._replace(gpus=0, memory=0)
 
 
 class Placement(Struct, frozen=True, gc=False):
@@ -40,7 +52,7 @@ class Grant(Struct, eq=False, gc=False):
     placement: Placement
     ends: float  # When its time limit will have freed it; infinite without one.
     kind: tuple[object, ...]  # Its jobs' place in the queue.
-    gpus: tuple[tuple[str, ...], ...] = ()  # By rank.
+    gpus: Gpus = ()
     finished: int = 0
     worked: float = 0.0  # Seconds that the finished jobs took.
     # Jobs to be run again. They wait for the release, so that two attempts never run at once.

@@ -131,20 +131,23 @@ class Dispatcher:
         size = shape.size
         if free.bit_count() < size:
             return False
-        gpus = space.free_gpus() if shape.gpus else ()
-        placement = space.place(shape, free, gpus, False)
+        rooms = space.rooms(shape)
+        placement = space.place(shape, free, rooms, False)
         if placement is None:
             if evict and self._mover.mobile and self._claim(now, kind, free):
                 return True
-            if not space.may_split(shape) or not (placement := space.place(shape, free, gpus, True)):
+            if not space.may_split(shape) or not (placement := space.place(shape, free, rooms, True)):
                 return False
-        if (
-            kind.reuses_crews
-            and placement.nodes not in space.warm
-            and not (shape.on or space.is_bound(shape))
-        ):
-            warm = next(space.warm_rivals(placement, free), None)
-            if not warm and size > 1 and self._is_worth_waiting(shape, placement, free):
+        last = space.last_with_gpus.get(shape) if shape.gpus and kind.reuses_crews and not shape.on else None
+        if last and last.nodes in space.warm and not last.held & ~free:
+            # On other nodes the job would get a new crew, and the one that has its GPU would have to go.
+            placement = last if space.on_same_machines(last.nodes, placement.nodes) else placement
+        elif kind.reuses_crews and placement.nodes not in space.warm and not shape.on:
+            rivals, is_bound = space.warm_rivals(placement, free), space.is_bound(shape)
+            if is_bound:
+                rivals = (each for each in rivals if space.on_same_machines(each.nodes, placement.nodes))
+            warm = next(rivals, None)
+            if not (warm or is_bound) and size > 1 and self._is_worth_waiting(shape, placement, free):
                 return False
             placement = warm or placement
         batch = self._queue.take(kind, 1) if alone else self._batch(kind)
@@ -180,6 +183,9 @@ class Dispatcher:
                 longest = timeout
         grant.ends = now + longest
         self._space.hold(grant)
+        # Queued jobs count too, or this one might take a GPU in the moment between two of them.
+        if not grant.gpus and (self._queue.gpu_kinds or self._space.gpu_grants):
+            grant.gpus = ((),) * kind.shape.ranks
         self.commands.append(Start(grant))
 
     def _claim(self, now: float, kind: Kind, free: NodeSet) -> bool:

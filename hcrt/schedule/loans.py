@@ -37,10 +37,10 @@ class Loans:
         nodes, all_wait = self._lendable()
         for key in list(self.kinds):
             while (kind := self._queue.kinds.get(key)) and kind.is_in_line:
-                if place := space.best(kind.shape, nodes, space.free_gpus() if kind.shape.gpus else ()):
+                if place := space.best(kind.shape, nodes, space.rooms(kind.shape)):
                     nodes, all_wait = nodes & ~place.held, False
                     yield kind, replace(place, held=place.held & space.free)
-                elif all_wait and kind.shape.gpus and nodes == space.usable:
+                elif all_wait and kind.shape.needs_supplies and nodes == space.usable:
                     yield kind, None
                 else:
                     break

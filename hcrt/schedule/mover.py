@@ -116,11 +116,11 @@ class Mover:
                     f"no other place is free for job {job}{where}; try again when more nodes are free"
                 )
         else:
-            if obstacle := space.obstacle(grant.shape._replace(on=to, gpus=0), space.usable):
+            if obstacle := space.obstacle(grant.shape.without_supplies._replace(on=to), space.usable):
                 raise Refused(f"job {job} cannot move to {to}: {obstacle}")
             if (placement := self._relocate(grant, self._reach(grant), to, by_state)) is None:
                 raise Refused(f"job {job} cannot move to {to}: {self._why_not(grant, to)}")
-            if placement.held == grant.placement.held:
+            if placement.held == grant.placement.held or placement.nodes == grant.nodes:
                 raise Refused(f"job {job} is already on {to}; name another subcube")
         return self.start(now, [(grant, placement)], "as asked", asked=True)[0]
 
@@ -213,8 +213,8 @@ class Mover:
         return len(grant.jobs) == 1 and not grant.moving
 
     def _has_state(self, grant: Grant) -> bool:
-        """Whether a job can move by its state. What it keeps on a GPU could not go along."""
-        return self.mobile[grant.jobs[0]].state is not None and not grant.shape.gpus
+        """Whether a job can move by its state. Its GPUs and its claim on memory could not go along."""
+        return self.mobile[grant.jobs[0]].state is not None and not grant.shape.needs_supplies
 
     def _spans_machines(self, grant: Grant) -> bool:
         return not self._space.is_on_one_machine(grant.placement.held)
@@ -222,7 +222,8 @@ class Mover:
     def _why_not(self, grant: Grant, to: str) -> str:
         space = self._space
         if not self._has_state(grant) and not space.place_alike(grant.nodes, space.region(to)):
-            why = "holds GPUs" if grant.shape.gpus else "is not inside hcrt.iterate"
+            held = "GPUs" if grant.shape.gpus else "memory" * bool(grant.shape.memory)
+            why = f"holds {held}" if held else "is not inside hcrt.iterate"
             return f"it {why}, so it cannot change machines; `hcrt nodes` shows each node's machine"
         taken = space.region(to) & ~self._reach(grant)
         return f"node {space.network.name(lowest(taken))} is in use; name a free subcube"
@@ -255,7 +256,7 @@ class Mover:
         ]
 
     def _relocate(self, grant: Grant, free: NodeSet, on: str | None, anywhere: bool) -> Placement | None:
-        space, old, shape = self._space, grant.placement, grant.shape._replace(on=on, gpus=0)
+        space, old, shape = self._space, grant.placement, grant.shape.without_supplies._replace(on=on)
         if not anywhere:
             if self._spans_machines(grant):
                 return space.place_alike(old.nodes, free & (space.region(on) if on else free))

@@ -39,6 +39,7 @@ class Queue:
         self._obstacle = obstacle
         self._limits: dict[StreamId, int] = {}  # The last job of a stream that may start.
         self.kinds: dict[tuple[object, ...], Kind] = {}
+        self.gpu_kinds = 0  # How many of them need GPUs.
         # (priority, -id) of each kind's first job. The head of the queue is last, where removal is cheap.
         self.line: list[tuple[int, int, Kind]] = []
 
@@ -51,6 +52,7 @@ class Queue:
             kind = self.kinds[key] = Kind(
                 key, job.options.priority, shape, batch, batches, self._obstacle(shape), job.stream
             )
+            self.gpu_kinds += bool(shape.gpus)
         elif job.id > kind.ids[0]:
             heappush(kind.ids, job.id)
             return kind
@@ -74,11 +76,13 @@ class Queue:
             self._enter(kind)
         else:
             del self.kinds[kind.key]
+            self.gpu_kinds -= bool(kind.shape.gpus)
         return taken
 
     def clear(self) -> None:
         self.kinds.clear()
         self.line.clear()
+        self.gpu_kinds = 0
 
     def forget(self, job: JobEntry) -> None:
         """A job has been cancelled, perhaps in this queue."""
@@ -130,22 +134,9 @@ class Queue:
 def _key(job: JobEntry) -> tuple[object, ...]:
     """Return what jobs of one kind share. The first item says whether they can share a crew."""
     o = job.options
+    placing = o.priority, o.ranks, o.threads, o.gpus, o.memory, o.split, o.on
     # A job that has lost a node runs alone, so that further losses are counted against the right one.
     if o.fresh or o.stdin or o.stdout or o.stderr or o.launcher or type(job.task) is Command or job.losses:
         # Kinds differ in their time limits, so that backfilling finds the short jobs.
-        return (
-            False,
-            o.priority,
-            o.ranks,
-            o.threads,
-            o.gpus,
-            o.split,
-            o.on,
-            o.timeout,
-            job.parent,
-            job.stream,
-        )
-    return (
-        True, o.priority, o.ranks, o.threads, o.gpus, o.split, o.on,
-        job.context, o.env, o.cwd, o.checkpoint_every, job.parent, job.stream,
-    )  # fmt: skip
+        return (False, *placing, o.timeout, job.parent, job.stream)
+    return (True, *placing, job.context, o.env, o.cwd, o.checkpoint_every, job.parent, job.stream)

@@ -33,7 +33,8 @@ class Options(Struct, frozen=True, omit_defaults=True, gc=False):
     split: bool = True
     on: str | None = None
     threads: int = 1
-    gpus: int = 0
+    gpus: int | float = 0  # For each rank. A fraction is a share of one.
+    memory: int = 0  # Bytes for each rank, or 0 for no claim and no limit.
     checkpoint_every: float | None = None  # None is the default period, and 0 is never.
     launcher: tuple[str, ...] = ()
     after_any: JobRanges = ()  # Like `after`, however those jobs end.
@@ -86,6 +87,7 @@ class Site(Struct, frozen=True, omit_defaults=True):
     machine: str
     pid: int = 0
     gpus: tuple[str, ...] = ()  # All that its machine has.
+    memory: int = 0  # The bytes that jobs may claim on its machine.
 
 
 class Launched(Event):
@@ -190,6 +192,14 @@ class Checkpointed(Event):
     step: int
 
 
+class Measured(Event):
+    """What the current attempt of a job has used so far. The last of these may follow the job's end."""
+
+    id: int
+    cpu_seconds: float  # Over all ranks and their children.
+    peak_memory: int | None = None  # Bytes, of the largest rank with its children.
+
+
 class Ended(Event):
     id: int
     state: EndState
@@ -243,6 +253,7 @@ Record = (
     | Moved
     | Stayed
     | Checkpointed
+    | Measured
     | Ended
     | NodeChanged
     | Faulted

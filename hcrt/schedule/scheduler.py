@@ -375,7 +375,8 @@ class Scheduler:
             if placement:
                 self._dispatcher.lend(now, kind, placement)
             else:
-                reason = "the GPUs that it needs are held by jobs that wait for their own children"
+                needs = "GPUs that it needs are" if kind.shape.gpus else "memory that it needs is"
+                reason = f"the {needs} held by jobs that wait for their own children"
                 self._end(Ended(now, self._queue.take(kind, 1)[0], "failed", reason))
 
     def _enqueue(self, now: float, job: JobEntry) -> None:

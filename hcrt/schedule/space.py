@@ -1,4 +1,4 @@
-"""The nodes and GPUs of a launch: which are in use, and where a job of some shape would go."""
+"""The nodes, memory and GPUs of a launch: which are in use, and where a job of some shape would go."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -12,13 +12,16 @@ from hcrt.schedule.allocators import Allocator, Complete, parse_allocator
 from hcrt.schedule.commands import Grant, Placement, Shape
 from hcrt.schedule.nodeset import NodeSet, node_set, subcube_set, union
 from hcrt.schedule.records import Site
-from hcrt.schedule.state import counted
+from hcrt.schedule.sizes import size_text
+from hcrt.schedule.state import counted, gpus_text
+from hcrt.schedule.supplies import Supplies
 from hcrt.topology.network import Network
 from hcrt.topology.subcube import Subcube
 
 WARM_CREWS_SEARCHED = 256
 
-GpuCounts = tuple[int, ...]  # By machine.
+# For each machine, how many of a job's ranks its memory and GPUs suffice for. Empty if the job needs neither.
+Rooms = tuple[int, ...]
 
 
 class Space:
@@ -32,8 +35,10 @@ class Space:
             machines.setdefault(site.machine, []).append(site)
         self.machines = [node_set(site.node for site in group) for group in machines.values()]
         self._machine_of = {site.node: at for at, group in enumerate(machines.values()) for site in group}
-        self._gpus = [group[0].gpus for group in machines.values()]
-        self._free_gpus = [set(names) for names in self._gpus]
+        self._supplies = [Supplies(group[0].memory, group[0].gpus) for group in machines.values()]
+        self._unclaimed = [each.copy() for each in self._supplies]
+        self.gpu_grants = 0  # How many hold GPUs.
+        self.last_with_gpus: dict[Shape, Placement] = {}  # Where a grant of each shape has last ended.
 
         self.present: NodeSet = sum(self.machines)
         self.usable = self.present  # Neither down nor drained.
@@ -63,34 +68,41 @@ class Space:
         self.grants[grant.id] = grant
         insort(self.endings, (grant.ends, grant.id))
         self._occupy(grant)
-        if grant.shape.gpus:
-            grant.gpus = tuple(self._take_gpus(at, grant.shape.gpus) for at in self._rank_machines(grant))
-        else:
-            grant.gpus = ((),) * grant.shape.ranks
+        if (shape := grant.shape).needs_supplies:
+            gpus = []
+            for at in self._rank_machines(shape, grant.placement):
+                gpus.append(self._unclaimed[at].choose_gpus(shape))
+                self._unclaimed[at].take(shape, gpus[-1])
+            if shape.gpus:
+                grant.gpus = tuple(gpus)
+                self.gpu_grants += 1
 
     def release(self, grant: Grant) -> None:
         del self.grants[grant.id]
         del self.endings[bisect_left(self.endings, (grant.ends, grant.id))]
         self._vacate(grant)
+        if grant.shape.needs_supplies:
+            self._give_back(grant, self._unclaimed)
         if grant.shape.gpus:
-            for machine, names in zip(self._rank_machines(grant), grant.gpus, strict=True):
-                self._free_gpus[machine].update(names)
+            self.gpu_grants -= 1
+            self.last_with_gpus[grant.shape] = grant.placement
 
     def shift(self, places: list[tuple[Grant, Placement]]) -> None:
-        """Give grants new nodes, all at once. A rank that has GPUs stays on its machine, and keeps them."""
+        """Give grants new nodes, all at once. A rank that holds GPUs or memory stays on its machine."""
         for grant, _ in places:
             self._vacate(grant)
         for grant, placement in places:
             grant.placement = placement
             self._occupy(grant)
 
-    def free_gpus(self, released: Iterable[Grant] = ()) -> GpuCounts:
-        """Count the GPUs that are free, or would be without some grants."""
-        counts = [len(names) for names in self._free_gpus]
-        for grant in released:
-            for machine in self._rank_machines(grant):
-                counts[machine] += grant.shape.gpus
-        return tuple(counts)
+    def rooms(self, shape: Shape, released: Iterable[Grant] = ()) -> Rooms:
+        """Count the ranks that the unclaimed memory and GPUs suffice for, or would without some grants."""
+        return tuple(each.room(shape) for each in self._without(released)) if shape.needs_supplies else ()
+
+    def spare_memory(self, shape: Shape, placement: Placement, released: Iterable[Grant]) -> int:
+        """Return the least memory that a job would leave unclaimed on its machines, without some grants."""
+        supplies, ranks = self._without(released), Counter(self._rank_machines(shape, placement))
+        return min(supplies[at].memory - count * shape.memory for at, count in ranks.items())
 
     def machine_around(self, nodes: NodeSet) -> NodeSet:
         """Return the machine that holds all these nodes, or else every node."""
@@ -120,21 +132,21 @@ class Space:
 
     def is_bound(self, shape: Shape) -> bool:
         """Does it matter to this shape which machines its nodes are on?"""
-        return bool(shape.gpus) or (shape.threads > 1 and len(self.machines) > 1)
+        return shape.needs_supplies or (shape.threads > 1 and len(self.machines) > 1)
 
     def takes_any_nodes(self, shape: Shape) -> bool:
         return self.may_split(shape) and not shape.on and not self.is_bound(shape)
 
-    def best(self, shape: Shape, free: NodeSet, gpus: GpuCounts) -> Placement | None:
+    def best(self, shape: Shape, free: NodeSet, rooms: Rooms) -> Placement | None:
         """Place a job whole if possible, and else split if it may be."""
-        whole = self.place(shape, free, gpus, False)
-        return whole or (self.place(shape, free, gpus, True) if self.may_split(shape) else None)
+        whole = self.place(shape, free, rooms, False)
+        return whole or (self.place(shape, free, rooms, True) if self.may_split(shape) else None)
 
-    def fits(self, shape: Shape, free: NodeSet, gpus: GpuCounts | None = None) -> bool:
-        """Could a job be placed on these nodes, with these GPUs or else all?"""
+    def fits(self, shape: Shape, free: NodeSet) -> bool:
+        """Could a job be placed on these nodes, if no memory or GPU were claimed?"""
         if self.takes_any_nodes(shape):
             return free.bit_count() >= shape.size
-        return self.best(shape, free, gpus or tuple(map(len, self._gpus))) is not None
+        return self.best(shape, free, tuple(each.room(shape) for each in self._supplies)) is not None
 
     def warm_rivals(self, cold: Placement, free: NodeSet) -> Iterator[Placement]:
         """Yield the placements that have a warm crew, and are no more split than this one."""
@@ -178,8 +190,8 @@ class Space:
                 return f"it needs {counted(size, 'node')}, but {shape.on} has {have}; name another subcube"
         if self.fits(shape, nodes):
             return ""
-        if not self.fits(shape._replace(gpus=0), nodes):
-            if self.is_bound(shape._replace(gpus=0)) and not self._quotas(shape._replace(gpus=0), nodes, ()):
+        if not self.fits(plain := shape.without_supplies, nodes):
+            if self.is_bound(plain) and not self._quotas(plain, nodes, ()):
                 return (
                     f"the machines have no room for {counted(shape.ranks, 'rank')} of {shape.threads} "
                     "threads, each on one machine; ask for fewer threads or ranks"
@@ -189,10 +201,19 @@ class Space:
             return (
                 f"the {self.allocator_name} allocator has no subcube for {size} nodes; use the allocator auto"
             )
+        if self.fits(shape._replace(gpus=0), nodes):
+            need, counts = gpus_text(shape.gpus), [len(each.gpus) for each in self._supplies]
+            total, most, cure = str(sum(counts)), str(max(counts)), "fewer, or launch where there are more"
+        else:
+            need, counts = f"{size_text(shape.memory)} of memory", [each.memory for each in self._supplies]
+            total, most, cure = (
+                size_text(sum(counts)),
+                size_text(max(counts)),
+                "less, or launch where more is free",
+            )
         return (
-            f"it needs {counted(shape.gpus, 'GPU')} for each of {counted(shape.ranks, 'rank')}, but the "
-            f"machines have {sum(map(len, self._gpus))} in all and at most {max(map(len, self._gpus))} each; "
-            "ask for fewer, or launch where there are more"
+            f"it needs {need} for each of {counted(shape.ranks, 'rank')}, but the machines have "
+            f"{total} in all and at most {most} each; ask for {cure}"
         )
 
     def _occupy(self, grant: Grant) -> None:
@@ -217,16 +238,21 @@ class Space:
     def _placement_on(self, nodes: tuple[int, ...]) -> Placement:
         return Placement(nodes, tuple(self.network.pieces(nodes)), node_set(nodes))
 
-    def _rank_machines(self, grant: Grant) -> list[int]:
-        return [self._machine_of[node] for node in grant.nodes[:: grant.shape.threads]]
+    def _rank_machines(self, shape: Shape, placement: Placement) -> list[int]:
+        return [self._machine_of[node] for node in placement.nodes[:: shape.threads]]
 
-    def _take_gpus(self, machine: int, count: int) -> tuple[str, ...]:
-        free = self._free_gpus[machine]
-        names = tuple(name for name in self._gpus[machine] if name in free)[:count]
-        free.difference_update(names)
-        return names
+    def _give_back(self, grant: Grant, supplies: list[Supplies]) -> None:
+        for rank, at in enumerate(self._rank_machines(grant.shape, grant.placement)):
+            supplies[at].take(grant.shape, grant.gpus[rank] if grant.gpus else (), -1)
 
-    def _place(self, shape: Shape, free: NodeSet, gpus: GpuCounts, split: bool) -> Placement | None:
+    def _without(self, released: Iterable[Grant]) -> list[Supplies]:
+        holders = [grant for grant in released if grant.shape.needs_supplies]
+        supplies = [each.copy() for each in self._unclaimed] if holders else self._unclaimed
+        for grant in holders:
+            self._give_back(grant, supplies)
+        return supplies
+
+    def _place(self, shape: Shape, free: NodeSet, rooms: Rooms, split: bool) -> Placement | None:
         """Place a job whole, or split; within one machine if possible."""
         allocator: Allocator = self.allocator
         if shape.on:
@@ -236,31 +262,28 @@ class Space:
             return None
         take = allocator.split if split or (shape.split and not allocator.seeks_subcubes) else allocator.whole
         for at, machine in enumerate(self.machines):
-            if (not shape.gpus or gpus[at] >= shape.ranks * shape.gpus) and (
-                pieces := take(free & machine, size)
-            ):
+            if (not rooms or rooms[at] >= shape.ranks) and (pieces := take(free & machine, size)):
                 return self.placement(pieces, shape)
         if len(self.machines) == 1:
             return None
-        pieces = self._spread(shape, free, gpus, split) if self.is_bound(shape) else take(free, size)
+        pieces = self._spread(shape, free, rooms, split) if self.is_bound(shape) else take(free, size)
         return self.placement(pieces, shape) if pieces else None
 
-    def _spread(self, shape: Shape, free: NodeSet, gpus: GpuCounts, split: bool) -> list[Subcube] | None:
+    def _spread(self, shape: Shape, free: NodeSet, rooms: Rooms, split: bool) -> list[Subcube] | None:
         """Place whole ranks machine by machine."""
         nodes = [
             node
-            for machine, ranks in self._quotas(shape, free, gpus)
+            for machine, ranks in self._quotas(shape, free, rooms)
             for piece in self._exact.split(free & machine, ranks * shape.threads) or ()
             for node in piece.nodes
         ]
         pieces = self.network.pieces(nodes)
         return pieces if split or len(pieces) <= shape.size.bit_count() else None
 
-    def _quotas(self, shape: Shape, free: NodeSet, gpus: GpuCounts) -> list[tuple[NodeSet, int]]:
+    def _quotas(self, shape: Shape, free: NodeSet, rooms: Rooms) -> list[tuple[NodeSet, int]]:
         """Share a job's ranks among the fewest machines; among none if there is no room."""
-        rooms = [(free & machine).bit_count() // shape.threads for machine in self.machines]
-        if shape.gpus:
-            rooms = [min(room, count // shape.gpus) for room, count in zip(rooms, gpus, strict=True)]
+        fitting = [(free & machine).bit_count() // shape.threads for machine in self.machines]
+        rooms = tuple(map(min, fitting, rooms or fitting))
         quotas, left = [], shape.ranks
         for at in sorted(range(len(rooms)), key=lambda at: -rooms[at]):
             quotas.append((self.machines[at], min(rooms[at], left)))

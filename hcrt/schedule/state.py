@@ -24,6 +24,7 @@ from hcrt.schedule.records import (
     JobRanges,
     JobState,
     Launched,
+    Measured,
     Moved,
     Moving,
     NodeChanged,
@@ -41,6 +42,7 @@ from hcrt.schedule.records import (
     Task,
     Traffic,
 )
+from hcrt.schedule.sizes import size_text
 from hcrt.topology.network import Network, parse_network
 
 StreamId = tuple[int, int]  # A client of this launch, and one of its maps or 0 for its other jobs.
@@ -67,6 +69,8 @@ class JobEntry(Struct, gc=False, eq=False):
     started: float | None = None
     ended: float | None = None
     exit_code: int | None = None
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
     result: Any = None
     pickled: bool = False
     outdated: bool = False  # An edit has voided it, and its new definition is yet to come.
@@ -100,6 +104,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def gpus_text(gpus: float) -> str:
+    return f"{gpus:.3g} of a GPU" if gpus < 1 else f"{gpus:g} GPU{'s' * (gpus > 1)}"
+
+
 class RunState:
     def __init__(self) -> None:
         self.jobs: dict[int, JobEntry] = {}
@@ -131,6 +139,7 @@ class RunState:
             Moved: self._on_moved,
             Stayed: self._on_stayed,
             Checkpointed: self._on_checkpointed,
+            Measured: self._on_measured,
             Ended: self._on_ended,
             NodeChanged: self._on_node_changed,
             Faulted: self._on_faulted,
@@ -188,6 +197,8 @@ class RunState:
             "submitted": job.submitted,
             "started": job.started,
             "ended": job.ended,
+            "cpu_seconds": job.cpu_seconds,
+            "peak_memory": job.peak_memory,
         }
 
     def node_records(self) -> list[dict[str, Any]]:
@@ -227,7 +238,9 @@ class RunState:
         elif not options.split:
             needs = f"a subcube of {needs}"
         if options.gpus:
-            needs += f" and {counted(options.ranks * options.gpus, 'GPU')}"
+            needs += f"{',' if options.memory else ' and'} {gpus_text(options.ranks * options.gpus)}"
+        if options.memory:
+            needs += f" and {size_text(options.ranks * options.memory)} of memory"
         return f"waiting its turn for {needs}"
 
     def _on_created(self, record: Created) -> None:
@@ -303,6 +316,7 @@ class RunState:
         if record.restart:
             job.checkpoint = None
         job.state, job.note, job.nodes, job.started = "queued", record.reason, (), None
+        job.cpu_seconds = job.peak_memory = None
 
     def _on_moving(self, record: Moving) -> None:
         job = self.jobs[record.id]
@@ -320,6 +334,10 @@ class RunState:
 
     def _on_checkpointed(self, record: Checkpointed) -> None:
         self.jobs[record.id].checkpoint = record.step
+
+    def _on_measured(self, record: Measured) -> None:
+        job = self.jobs[record.id]
+        job.cpu_seconds, job.peak_memory = record.cpu_seconds, record.peak_memory
 
     def _on_ended(self, record: Ended) -> None:
         job = self.jobs[record.id]

@@ -44,6 +44,8 @@ def columns(history: History, printed: Mapping[int, str]) -> list[Column]:
         *shared,
         Column("Elapsed", "measure", [_rounded(history.elapsed(job)) for job in jobs], "seconds"),
         Column("Wait", "measure", [_rounded(history.first_waits.get(job.id)) for job in jobs], "seconds"),
+        Column("CPU", "measure", [job.cpu_seconds for job in jobs], "seconds"),
+        Column("Memory", "measure", [job.peak_memory for job in jobs], "bytes"),
         Column("Start", "detail", [history.starts.get(job.id) for job in jobs], "seconds"),
         Column("Ranks", "detail", [job.options.ranks for job in jobs]),
         Column("Subcube", "detail", [places[job.id] if job.nodes else None for job in jobs]),

@@ -10,7 +10,7 @@ from rich.text import Text
 from hcrt.schedule.state import JobEntry, counted
 from hcrt.views.cubemap import CubeMap, Look
 from hcrt.views.scene import UNLETTERED, Scene
-from hcrt.views.words import elapsed, faulty_links, headline, printable, span, subcubes, tally
+from hcrt.views.words import elapsed, faulty_links, headline, printable, span, subcubes, tally, usage
 
 _HUES = (74, 114, 180, 140, 73, 150, 110, 175, 144, 109)  # Of the 256-colour palette; light, and none red.
 _STATE_STYLES = {"moving": "magenta", "queued": "dim", "failed": "red", "timeout": "red"}
@@ -148,18 +148,23 @@ def _faults(scene: Scene) -> list[Text]:
 
 
 def _table(scene: Scene, jobs: list[tuple[JobEntry, str]], width: int) -> list[Text]:
-    rows = [("JOB", "NAME", "STATE", "SUBCUBE", "TIME", "NOTE")] + [
+    rows: list[tuple[str, ...]] = [("JOB", "NAME", "STATE", "SUBCUBE", "TIME", "CPU", "MEM", "NOTE")]
+    rows += [
         (
             str(job.id),
             printable(job.name),
             job.state,
             subcubes(job),
             elapsed(job, scene.now),
+            *usage(job),
             printable(headline(note)),
         )
         for job, note in jobs
     ]
-    limits = (12, width // 5, 9, width // 6, 9, width)
+    limits = [12, width // 5, 9, width // 6, 9, 9, 9, width]
+    if all(job.cpu_seconds is None for job, _ in jobs):  # The notes can use the room.
+        rows = [(*row[:5], row[7]) for row in rows]
+        del limits[5:7]
     widths = [
         min(max(map(cell_len, column)), limit)
         for column, limit in zip(zip(*rows, strict=True), limits, strict=True)
@@ -169,7 +174,7 @@ def _table(scene: Scene, jobs: list[tuple[JobEntry, str]], width: int) -> list[T
         cells = [Text(cell) for cell in row]
         for at, (cell, room) in enumerate(zip(cells, widths, strict=True)):
             cell.truncate(room, overflow="ellipsis")
-            cell.align("right" if at in (0, 4) else "left", room)
+            cell.align("right" if at == 0 or 4 <= at < len(row) - 1 else "left", room)
         mark = Text(" ")
         if job and job.id in scene.run_state.running:
             look = _job_look(scene, job)

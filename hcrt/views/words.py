@@ -19,6 +19,7 @@ from hcrt.schedule.records import (
     Stayed,
     Stopped,
 )
+from hcrt.schedule.sizes import size_text
 from hcrt.schedule.state import JobEntry, RunState, counted
 from hcrt.store.excerpt import last_output
 from hcrt.store.logs import Line, last_printed
@@ -74,6 +75,12 @@ def subcubes(job: JobEntry) -> str:
 
 def elapsed(job: JobEntry, now: float) -> str:
     return "-" if job.started is None else span((job.ended or now) - job.started)
+
+
+def usage(job: JobEntry) -> tuple[str, str]:
+    """Write a job's CPU time and its peak memory."""
+    cpu, peak = job.cpu_seconds, job.peak_memory
+    return "-" if cpu is None else span(cpu), "-" if peak is None else size_text(peak).replace(" ", "")[:-2]
 
 
 def label(job: JobEntry) -> str:

@@ -1,7 +1,7 @@
 """What a machine's agent exchanges with the launch's owner, with its ranks and with its template.
 
 The agent also takes `Spawn`, `Terminate`, `BarrierOut`, `Detach`, `Forget` and `Drop` from a node as the host
-sent them, and gives it `Joined`, `BarrierIn`, `Failed` and `Crowded` to pass on to the host.
+sent them, and gives it `Joined`, `BarrierIn`, `Failed`, `Usage` and `Crowded` to pass on to the host.
 """
 
 from typing import NamedTuple
@@ -33,6 +33,12 @@ class Rejoin(Message):
 class Signal(Message):
     crew: int
     number: int
+
+
+class Measure(Message):
+    """From a node: its worker's function has run for long enough to be measured."""
+
+    crew: int
 
 
 class Attached(Message):
@@ -127,6 +133,8 @@ class Setup(Message):
     reusable: bool
     network: tuple[str, int]  # Its specification and size.
     dir: str  # The run directory.
+    memory: int  # Its jobs' limit, or 0.
+    gpus: float | None  # As its jobs have asked, or None if it sees no GPU.
 
 
 class Inheritance(Struct, array_like=True):
@@ -167,5 +175,8 @@ class Forked(Message):
 
 
 class Reaped(Message):
+    """A worker has exited. This comes before the wait, in case the template dies, and again with `usage`."""
+
     tag: int
     code: int
+    usage: tuple[float, int] | None = None  # CPU time, and peak memory.

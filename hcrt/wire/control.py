@@ -4,7 +4,7 @@ Most concern one module, which the crew's id names: a node holds at most one mod
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -37,6 +37,9 @@ class Plan(Struct, array_like=True):
     context: Context
     env: dict[str, str]  # On top of the context's.
     reusable: bool
+    memory: int  # The limit for each worker, or 0.
+    gpus: float  # As the job has asked.
+    after: Sequence[int]  # The crews that must have left the machine first, as they hold its GPUs.
 
 
 class Spawn(ModuleMessage):
@@ -44,7 +47,7 @@ class Spawn(ModuleMessage):
 
     rank: int
     cpus: list[int]  # Empty for the node's own.
-    env: dict[str, str]  # On top of the plan's.
+    gpus: tuple[str, ...] | None  # The only ones that it may see, or None for the submitter's.
     plan: bytes  # It grows with the crew, so only the first rank on each machine brings it.
 
 
@@ -222,6 +225,8 @@ class Outcome(Struct, array_like=True, gc=False):
     summary: bytes = b""  # A result that the run directory keeps, as JSON.
     error: str = ""
     exit_code: int | None = None
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0  # 0 if the call was too short to measure.
 
 
 class Report(ModuleMessage):
@@ -244,6 +249,14 @@ class Failed(ModuleMessage):
     job: int  # The last that the worker began, or 0.
     cause: str  # What follows "rank 3 " in a sentence.
     exit_code: int | None
+
+
+class Usage(ModuleMessage):
+    """What a job has used so far in this worker and its descendants."""
+
+    job: int
+    cpu_seconds: float
+    peak_memory: int
 
 
 class Joined(ModuleMessage):
@@ -364,6 +377,7 @@ NodeEvent = (
     Report
     | Output
     | Failed
+    | Usage
     | Joined
     | Returned
     | Gone

@@ -29,12 +29,16 @@ def set_tag(tag: int) -> int:
 
 def tagged(tag: int, among: Iterable[int] | None = None) -> list[int]:
     """Return the processes that have this tag."""
-    found = []
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))) if among is None else among:
-        with contextlib.suppress(OSError):  # It has ended, or is another user's.
-            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == tag:
-                found.append(pid)
-    return found
+    pids = map(int, filter(str.isdecimal, os.listdir("/proc"))) if among is None else among
+    return [pid for pid in pids if tag_of(pid) == tag]
+
+
+def tag_of(pid: int) -> int:
+    """Return a process's tag, which it keeps until it has been waited for."""
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except OSError:  # It has ended, or is another user's.
+        return 0
 
 
 def outside(group: int, pids: Iterable[int]) -> Iterator[int]:

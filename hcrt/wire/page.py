@@ -15,8 +15,13 @@ PRELUDE = 8  # Nanoseconds that the job has spent outside its loops, which a mov
 EMBEDDED = 9  # The last job that called `hcrt.net.embed`.
 ENDING = 10  # Set by the node before it signals the worker to end, so that other SIGTERMs can be told apart.
 NODES_VERSION = 11  # Of the text behind the integers: 0 until the module has moved, and odd while it changes.
+CPU_BEFORE = 12  # Microseconds that a warm worker and its children had used before the job.
+MEMORY_LEFT = 13  # Bytes that earlier jobs have left in it.
+SAMPLED = (
+    14  # Three that the agent writes: a job's SINCE, its peak memory so far, and that of its mapped files.
+)
 
-SIZE = 96
+SIZE = 136
 
 
 def private_page(job: int) -> memoryview:

@@ -15,7 +15,9 @@ class Member(Struct):
     machine: str
     pid: int  # Only the host knows it.
     cpus: list[int]
-    gpus: tuple[str, ...]
+    gpus: tuple[str, ...]  # Its machine's, as is the next.
+    memory: int  # The bytes that jobs may claim.
+    position: int  # Among its machine's nodes, in an order that makes subcubes of cores that are close.
 
 
 class Roster:
@@ -28,14 +30,19 @@ class Roster:
         by_machine: dict[str, list[int]] = {}
         for other in range(1, len(members)):
             by_machine.setdefault(members[other].machine, []).append(other)
+        for ranks in by_machine.values():
+            ranks.sort(key=lambda other: members[other].position)
         order = [other for ranks in sorted(by_machine.values(), key=len, reverse=True) for other in ranks]
         self.ranks = dict(zip(network.nodes, order, strict=True))
         self.nodes = dict(zip(order, network.nodes, strict=True))
         # Ranks that wait for each other spin. On one CPU they take turns, which is twice as fast as spinning
         # on one while a peer waits for another. So where CPUs are short, each serves a run of nodes.
+        by_cpus: dict[object, list[int]] = {}
+        for other in order:
+            by_cpus.setdefault((members[other].machine, *members[other].cpus), []).append(other)
         self.homes = {
             other: cpus[place * len(cpus) // len(ranks)]
-            for ranks in by_machine.values()
+            for ranks in by_cpus.values()
             for place, other in enumerate(ranks)
             if 1 < len(cpus := members[other].cpus) < len(ranks)
         }

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 from collections.abc import Iterable
 
@@ -35,6 +36,11 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name} ({signal.strsignal(-code)})"
 
 
+def usage_of(usage: resource.struct_rusage) -> tuple[float, int]:
+    """Return the CPU time and the peak memory of what has been waited for."""
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10
+
+
 def die_with_parent(wanted: bool = True) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0, 0, 0, 0)
 
@@ -49,14 +55,6 @@ def go_to_cpu(cpu: int) -> None:
     if _libc.sched_getcpu() != cpu and cpu in (allowed := os.sched_getaffinity(0)):
         os.sched_setaffinity(0, [cpu])
         os.sched_setaffinity(0, allowed)
-
-
-def gpus() -> tuple[str, ...]:
-    """Return this machine's GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return tuple(name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles"))
-    folder = "/proc/driver/nvidia/gpus"
-    return tuple(map(str, range(len(os.listdir(folder))))) if os.path.isdir(folder) else ()
 
 
 def unlink_mpi_memory(world: str, pids: Iterable[int] = ()) -> None:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -28,11 +28,13 @@ from hcrt.wire.requests import Payload
 from hcrt.worker import generators, leftovers, purity, sources, unfinished
 from hcrt.worker.barriers import FlagBarrier, MarkerBarrier
 from hcrt.worker.causes import describe, exit_code
+from hcrt.worker.cuda import GpuCheck
 from hcrt.worker.growth import Growth
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.process import ProcessState
 from hcrt.worker.progress import LoopProgress, await_snapshot
 from hcrt.worker.streams import StandardStreams
+from hcrt.worker.usage import SHORTEST_JOB, STALE, JobUsage
 
 _decode_assignments = msgspec.msgpack.Decoder(list[Assignment]).decode
 _classes_by_value = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.data
@@ -65,7 +67,9 @@ class Worker:
         self._growth = Growth() if setup.reusable else None
         self._streams = StandardStreams()
         self._process = ProcessState()
-        calls.lasting = self._process.lasting
+        self._usage = JobUsage(node.page, setup.memory)
+        self._gpus = None if setup.gpus is None else GpuCheck(has_them_alone=setup.gpus >= 1)
+        calls.lasting = self._lasting
         self._unfinished = unfinished.UnfinishedWork()
 
     def serve(self) -> None:
@@ -108,8 +112,10 @@ class Worker:
     def _run(self, assignment: Assignment, cwd: str, shares: dict[int, Blob]) -> tuple[Outcome, bytes | Blob]:
         node = self._node
         snapshot = await_snapshot(node) if assignment.resumes else None
-        node.begin(assignment.job)
         began = time.time()
+        if not 0 <= began - self._usage.counted_from < STALE:
+            self._usage.restart(began)
+        node.begin(assignment.job)
         outcome = Outcome(assignment.job, began, began, b"")
         doing = "raised"
         try:
@@ -142,7 +148,9 @@ class Worker:
         node.progress = None
         node.mail.clear()
         _classes_by_value.clear()  # Or the next job would get this one's classes, with what it has added.
-        outcome.ended = time.time()
+        outcome.ended = ended = time.time()
+        if ended - began >= SHORTEST_JOB:
+            self._usage.measure(outcome)
         return outcome, payload
 
     def _finish(self, outcome: Outcome, payload: bytes | Blob) -> bool:
@@ -232,11 +240,22 @@ class Worker:
         mpi = live_mpi()
         self._mpi_is_clean = bool(mpi) and leftovers.of(mpi, self._setup.on_one_machine).is_clean()
 
+    @contextlib.contextmanager
+    def _lasting(self) -> Iterator[None]:
+        with self._process.lasting():
+            yield
+        if self._gpus:
+            self._gpus.keep()
+
     def _left_nothing_behind(self, count_communicators: bool) -> bool:
         pure = self._was_pure
         if not (pure or (self._process.restore() and self._streams.are_intact())):
             return False
         if self._growth and self._growth.is_too_much(self._process.has_imported):
+            return False
+        if self._gpus and not pure and not self._gpus.is_fit():
+            return False
+        if self._setup.memory and not self._usage.has_left_little(self._process.imported_bytes):
             return False
         if "mpi4py.MPI" not in sys.modules:
             return True

@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from hcrt.wire import memory
 from hcrt.wire.control import Assignment
 from hcrt.worker import generators, settings, sources
 
@@ -42,6 +43,7 @@ class ProcessState:
         self._clean = self._read()
         self._cwd = ""
         self.has_imported = False  # Whether the latest job has.
+        self.imported_bytes = 0  # The memory that imports and initializers have taken.
         self._spoiled = False  # Whether an import has done what the next job's would have to do again.
         self._watch_imports()
 
@@ -123,7 +125,9 @@ class ProcessState:
             disturbed = not os.path.samefile(".", self._cwd) or any(
                 state[name] != self._clean[name] for name in ("variables", "sys.path", "sys.argv")
             )
-            return _BeforeImport(state, disturbed, sources.own_imports, generators.Watch())
+            return _BeforeImport(
+                state, disturbed, sources.own_imports, generators.Watch(), memory.private_bytes()
+            )
         except Exception:
             return None
 
@@ -132,6 +136,7 @@ class ProcessState:
         self.has_imported = True
         try:
             assert before
+            self.imported_bytes += memory.private_bytes() - before.private_bytes
             self._settings = self._own | settings.of_libraries()
             self._clean = _merge(self._clean, before.state, self._read())
             # The next job would not get the random numbers that the module has seeded, and may give
@@ -147,6 +152,7 @@ class _BeforeImport(NamedTuple):
     disturbed: bool  # Whether the job had changed anything that modules commonly read.
     own_imports: int
     generators: generators.Watch
+    private_bytes: int
 
 
 def _merge(clean: Any, before: Any, after: Any) -> Any:

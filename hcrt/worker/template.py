@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hcrt.errors import Refused
-from hcrt.wire import descendants, inheritance, system
+from hcrt.wire import descendants, inheritance, memory, system
 from hcrt.wire.agent import TEMPLATE_FD, WORKER_FDS, Fork, Forked, Preload, Preloaded, Reaped
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
@@ -81,10 +81,12 @@ class Forker:
         os.read(self._signals, 4096)
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
                 if tag := self._tags.pop(ended.si_pid, 0):
-                    code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
                     self._channel.send(Reaped(tag, code))
-                os.waitpid(ended.si_pid, 0)  # Last: if this process dies first, the agent finds the child.
+                usage = os.wait4(ended.si_pid, 0)[2]  # If this process dies first, the agent finds the child.
+                if tag:
+                    self._channel.send(Reaped(tag, code, system.usage_of(usage)))
 
     def _become_worker(self, request: Fork, descriptors: Sequence[Blob]) -> Callable[[], None]:
         wanted = request.inheritance
@@ -100,6 +102,8 @@ class Forker:
         descendants.tie(WORKER_FDS.lifeline, os.getpid())
         if select.select([WORKER_FDS.lifeline], [], [], 0)[0]:  # The agent gave it up before it was tied.
             os._exit(1)
+        with contextlib.suppress(OSError), open(memory.OOM_SCORE, "wb", buffering=0) as score:
+            score.write(memory.FIRST_TO_BE_KILLED)
         inheritance.adopt(wanted, self._own)
         signal.signal(signal.SIGCHLD, self._on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])

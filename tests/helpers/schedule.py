@@ -27,12 +27,13 @@ class Bench:
         topology="hypercube",
         machines=1,
         gpus=0,
+        memory=0,
         run_state=None,
     ):
         self.network = network = parse_network(topology, size)
         names = tuple(map(str, range(gpus)))
         self.sites = {
-            node: Site(node, f"m{at * machines // network.size}", gpus=names)
+            node: Site(node, f"m{at * machines // network.size}", gpus=names, memory=memory)
             for at, node in enumerate(network.nodes)
         }
         self.run_state = run_state or RunState()

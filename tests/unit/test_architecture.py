@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "node": {"topology", "store", "wire", "fabric"},
     "host": {"topology", "schedule", "store", "wire", "fabric"},
     "ranks": {"topology", "store", "wire", "fabric", "node", "host"},
-    "agent": {"topology", "store", "wire", "ranks"},
+    "agent": {"topology", "schedule", "store", "wire", "ranks"},
     "client": {"topology", "schedule", "store", "wire", "ranks"},
     "views": {"topology", "schedule", "store"},
     "cli": {"topology", "schedule", "store", "wire", "ranks", "client", "views"},

@@ -6,7 +6,7 @@ from math import inf
 
 from msgspec import Struct
 
-from hcrt.schedule.commands import Grant, Halt, Move
+from hcrt.schedule.commands import Gpus, Grant, Halt, Move
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
@@ -72,9 +72,10 @@ class StartCrew(Struct):
     crew: int
     job: JobEntry
     granted: tuple[int, ...]
-    gpus: tuple[tuple[str, ...], ...]
+    gpus: Gpus
     resumes: bool
     reusable: bool
+    after: Sequence[int]  # Crews that are ending, and must have left its GPUs first.
 
 
 class SendBatch(Struct, gc=False):

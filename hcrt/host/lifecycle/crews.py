@@ -6,8 +6,10 @@ import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
+from hcrt.host.lifecycle.accounts import Accounts, Counted
 from hcrt.host.lifecycle.core import AppendLog, Core, DropArguments, Send, SendBatch, StartCrew
-from hcrt.schedule.commands import worker_nodes
+from hcrt.host.lifecycle.gpus import GpuUse, gpu_use, in_the_way
+from hcrt.schedule.commands import Gpus, worker_nodes
 from hcrt.schedule.records import Command
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import LARGE, Blob
@@ -23,6 +25,7 @@ from hcrt.wire.control import (
     Recall,
     Report,
     Terminate,
+    Usage,
 )
 
 WARM_CREWS_PER_NODE, WARM_SECONDS = 8, 60.0
@@ -50,6 +53,9 @@ class Crew:
         self.left: dict[
             int, tuple[int, int]
         ] = {}  # By rank, until it is attached again: its move and old node.
+        self.counted: Counted = {}
+        self.gpu_use: GpuUse = Counter()
+        self.holds_gpus = False
         self._core = core
 
     def send(self, message: ModuleMessage) -> None:
@@ -78,7 +84,8 @@ class Crews:
         assert launch
         self.all: dict[int, Crew] = {}
         self._core = core
-        self._machine = {site.node: site.machine for site in launch.sites}
+        self.accounts = Accounts(core)
+        self._sites = {site.node: site for site in launch.sites}
         self._ids = itertools.count(1)
         self._warm: dict[Key, Crew] = {}  # Oldest first.
         self._warm_on: defaultdict[int, dict[Key, Crew]] = defaultdict(dict)  # By node, oldest first.
@@ -88,17 +95,20 @@ class Crews:
         self,
         jobs: Sequence[JobEntry],
         nodes: tuple[int, ...],
-        gpus: tuple[tuple[str, ...], ...],
+        gpus: Gpus,
         resumes: bool,
     ) -> tuple[Crew, int]:
         """Give a warm or a new crew a batch of fair size, and return it with its number of jobs."""
         first, crew, key = jobs[0], None, None
         options, is_command = first.options, isinstance(first.task, Command)
         if not (options.fresh or options.stdin or is_command):
-            key = nodes, (options.threads, first.context, options.cwd, options.env, gpus)
+            claims = options.threads, options.memory, options.gpus, gpus
+            key = nodes, (first.context, options.cwd, options.env, claims)
             if crew := self._warm.get(key):
                 self._unshelve(crew)
-        crew = crew or self._start(first, nodes, gpus, resumes, key)
+                crew.counted.clear()
+        if options.gpus or not crew:
+            crew = self._equip(crew, first, nodes, gpus, resumes, key)
         if is_command:
             return crew, 1
         count = size = 0
@@ -132,7 +142,7 @@ class Crews:
         """Retire the crews that have been idle for so long: all, or those on the machine of a node."""
         since = self._core.steady - idle
         for crew in list(itertools.takewhile(lambda crew: crew.idle_since <= since, self._warm.values())):
-            if beside is None or self._machine[beside] == self._machine[crew.nodes[0]]:
+            if beside is None or self._sites[beside].machine == self._sites[crew.nodes[0]].machine:
                 self._retire(crew, why)
 
     def handle(self, node: int, message: ModuleMessage, blobs: Sequence[Blob]) -> None:
@@ -147,6 +157,8 @@ class Crews:
                     del crew.unanswered[node]
             case Output() if message.job:
                 self._core.commands.append(AppendLog(message.job, message.lines, node, crew.id))
+            case Usage():
+                self.accounts.add(crew.counted, message.job, rank, message.cpu_seconds, message.peak_memory)
             case BarrierIn():
                 crew.at_barrier[rank] = message.values
                 self.pass_barrier(crew)
@@ -173,7 +185,7 @@ class Crews:
         """End the PMI barrier if all ranks are at it. Each machine's agent is told once, by way of a node."""
         if len(crew.at_barrier) == len(crew.nodes) and not crew.is_detached:
             values = {key: value for put in crew.at_barrier.values() for key, value in put.items()}
-            firsts = {self._machine[node]: node for node in reversed(crew.nodes)}
+            firsts = {self._sites[node].machine: node for node in reversed(crew.nodes)}
             self._core.commands.append(Send(list(firsts.values()), BarrierOut(crew.id, values)))
             crew.at_barrier.clear()
 
@@ -182,22 +194,59 @@ class Crews:
             move, node = crew.left.pop(rank)
             self._core.commands.append(Send([node], Forget(crew.id, move, rank, kill=True)))
 
+    def _equip(
+        self,
+        warm: Crew | None,
+        job: JobEntry,
+        granted: tuple[int, ...],
+        gpus: Gpus,
+        resumes: bool,
+        key: Key | None,
+    ) -> Crew:
+        """Return the warm crew or a new one, with the job's GPUs free for it."""
+        options = job.options
+        use = gpu_use(options, [self._sites[node] for node in granted[:: options.threads]], gpus)
+        after = self._clear_gpus(use, warm) if options.gpus else []
+        if warm and not after:
+            return warm
+        if warm:
+            warm.terminate("only a new crew can wait for its GPUs to be freed", 0)
+            after.append(warm.id)
+        crew = self._start(job, granted, gpus, resumes, key, after)
+        crew.gpu_use, crew.holds_gpus = use, bool(options.gpus)
+        return crew
+
     def _start(
         self,
         job: JobEntry,
         granted: tuple[int, ...],
-        gpus: tuple[tuple[str, ...], ...],
+        gpus: Gpus,
         resumes: bool,
         key: Key | None,
+        after: Sequence[int],
     ) -> Crew:
         crew = Crew(self._core, next(self._ids), worker_nodes(job.options, granted), key)
         self.all[crew.id] = crew
-        self._core.commands.append(StartCrew(crew.id, job, granted, gpus, resumes, crew.key is not None))
+        self._core.commands.append(
+            StartCrew(crew.id, job, granted, gpus, resumes, crew.key is not None, after)
+        )
         return crew
 
     def most_on_a_machine(self, crew: Crew) -> int:
         """Return the largest number of a crew's ranks that share a machine."""
-        return max(Counter(self._machine[node] for node in crew.nodes).values())
+        return max(Counter(self._sites[node].machine for node in crew.nodes).values())
+
+    def _clear_gpus(self, wanted: GpuUse, chosen: Crew | None) -> list[int]:
+        """Retire the idle crews that a job's GPUs have no room for, and return all that it must wait for."""
+        others = [crew for crew in self.all.values() if crew.gpu_use and crew is not chosen]
+        ending = [crew for crew in others if crew.terminated and not crew.owner]
+        unused = {crew.id: crew.gpu_use for crew in (*ending, *self._warm.values()) if crew.gpu_use}
+        # One that runs and holds no GPU may be using this one, and cannot be helped.
+        busy = [crew.gpu_use for crew in others if crew.id not in unused and crew.holds_gpus]
+        leaving = in_the_way(wanted, busy, unused)
+        for crew in leaving:
+            self._retire(self.all[crew], "another job has been granted its GPU")
+        return leaving
 
     def _retire(self, crew: Crew, why: str) -> None:
         if crew.key and self._warm.get(crew.key) is crew:

@@ -85,6 +85,7 @@ class LifeCycle:
         self.crews.retire_warm(f"it has been idle for {WARM_SECONDS:g} s", WARM_SECONDS)
         for run in list(self.runs.values()):
             run.tick(stalled)
+        self.crews.accounts.record()
 
     def _checkpoint_if_due(self, job: int) -> None:
         if (run := self.run_of(job)) and checkpoints.is_due(self.core, run):

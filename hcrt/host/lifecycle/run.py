@@ -234,6 +234,9 @@ class Run:
             if (ranks := pending.get(outcome.job)) is None:
                 continue
             value = blobs[outcome.value] if isinstance(outcome.value, int) else outcome.value
+            if outcome.peak_memory:
+                usage = outcome.cpu_seconds, outcome.peak_memory
+                self._crews.accounts.add(self.crew.counted, outcome.job, rank, *usage)
             if outcome.error:
                 core.scheduler.began(outcome.began, self.grant.id, outcome.job)
                 self.blame(outcome.job, f"rank {rank} {outcome.error}", outcome.exit_code, value)
@@ -299,6 +302,8 @@ class Run:
             return
         ended = first.ended if len(ranks) == 1 else max(outcome.ended for outcome, _ in ranks.values())
         core.scheduler.began(first.began, self.grant.id, job)
+        if self._crews.accounts.unrecorded:
+            self._crews.accounts.record()
         task = core.jobs[job].task
         if fault := core.check_files(core.jobs[job]):
             core.scheduler.finished(ended, self.grant.id, job, "failed", fault)
@@ -420,6 +425,8 @@ class Run:
         self._crews.release(self.crew, self._unfit)
         self.enter("released")
         del self._runs[self.grant.id]
+        if self._crews.accounts.unrecorded:
+            self._crews.accounts.record()
         stopping = self._core.stopping
         why = self._interruption or (f"stopped: {stopping}" if stopping else "it was interrupted")
         self._core.scheduler.release(self._core.now, self.grant.id, why, self._restart)

@@ -96,7 +96,7 @@ def test_shell_completion(tmp_path):
 
 
 def test_jobs_are_listed_and_filtered(rundir):
-    assert hcrt("jobs").stdout.splitlines()[1].split() == ["1", "good", "done", "*", "2", "1.5s"]
+    assert hcrt("jobs").stdout.splitlines()[1].split() == ["1", "good", "done", "*", "2", "1.5s", "-", "-"]
     assert [job["name"] for job in json.loads(hcrt("jobs", "--json").stdout)] == ["good", HOSTILE]
     assert [job["id"] for job in json.loads(hcrt("jobs", "--json", "--state", "failed").stdout)] == [2]
     assert [job["id"] for job in json.loads(hcrt("jobs", "--json", "--name", "g*").stdout)] == [1]

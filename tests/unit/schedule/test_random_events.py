@@ -1,5 +1,6 @@
 """The whole core under seeded random events, watched by a checker that keeps its own books."""
 
+import math
 import random
 from collections import Counter
 from contextlib import suppress
@@ -25,7 +26,7 @@ class Storm:
         self.draws = draws = random.Random(seed)
         topology, size = draws.choice(NETWORKS)
         allocator, queue = draws.choice(ALLOCATORS), draws.choice(["backfill", "fcfs"])
-        self.bench = Bench(size, allocator, queue, topology, draws.choice([1, 1, 2, 3]), gpus=2)
+        self.bench = Bench(size, allocator, queue, topology, draws.choice([1, 1, 2, 3]), gpus=2, memory=10)
         self.core, self.run_state, self.network = self.bench.core, self.bench.run_state, self.bench.network
         self.now = 0.0
         self.grants, self.moves, self.records = {}, {}, []
@@ -47,7 +48,8 @@ class Storm:
             "on": self.some_subcube(),
             "split": False,
             "threads": 2,
-            "gpus": 1,
+            "gpus": draws.choice([1, 1, 0.5, 0.25]),
+            "memory": draws.randint(1, 6),
             "priority": draws.randint(-1, 1),
             "retries": 1,
             "timeout": draws.choice([5.0, 50.0]),
@@ -156,19 +158,21 @@ class Storm:
             assert job.state == "queued"
             assert not any(job.id in other.jobs for other in self.grants.values())
             assert all(self.run_state.jobs[each].state == "done" for each in job_ids(options.after))
-            assert [len(names) for names in grant.gpus] == [options.gpus] * options.ranks
+            if grant.gpus or options.gpus:
+                assert [len(names) for names in grant.gpus] == [math.ceil(options.gpus)] * options.ranks
             self.check_machines(grant.nodes, options)
             if options.on:
                 assert all(node in self.network.parse_subcube(options.on) for node in grant.nodes)
             if not options.split and len(grant.nodes).bit_count() == 1:
                 assert len(self.network.pieces(grant.nodes)) == 1
-        gpus = [
-            (self.bench.sites[node].machine, name)
-            for each in (grant, *self.grants.values())
-            for node, names in zip(each.nodes[:: each.shape.threads], each.gpus, strict=True)
-            for name in names
-        ]
-        assert len(gpus) == len(set(gpus))
+        gpus, memory = Counter(), Counter()
+        for each in (grant, *self.grants.values()):
+            for rank, node in enumerate(each.nodes[:: each.shape.threads]):
+                machine = self.bench.sites[node].machine
+                memory[machine] += each.shape.memory
+                gpus.update({(machine, name): each.shape.gpus for name in each.gpus and each.gpus[rank]})
+        assert max(gpus.values(), default=0) <= 1
+        assert max(memory.values()) <= 10
 
     def round(self, events):
         self.now += self.draws.expovariate(3)
