@@ -17,8 +17,14 @@ def folder_of(world: str, machine: int = 0) -> str:
 
 
 def singleton_variables(world: str) -> dict[str, str]:
-    """For a job of one rank. Version 4 would start a daemon, and race with other jobs for one folder."""
-    return {"OMPI_MCA_ess_singleton_isolated": "1", "OMPI_MCA_orte_tmpdir_base": folder_of(world)}
+    """Return what a job of one rank needs, which has no PMIx server to clean up after it."""
+    return {
+        # Version 4 would start a daemon, and race with other jobs for one folder.
+        "OMPI_MCA_ess_singleton_isolated": "1",
+        "OMPI_MCA_orte_tmpdir_base": folder_of(world),
+        # Version 5 would leave 16 MiB in /dev/shm. A System V segment ends with its process.
+        "OMPI_MCA_shmem_sysv_priority": "100",
+    }
 
 
 def world_variables(machines: Sequence[int], rank: int, folder: str) -> dict[str, str]:

@@ -187,8 +187,9 @@ def test_killing_a_job_at_a_random_moment_harms_no_other(
     rng, alpha = random.Random(rounds), machines["alpha"]
     with hcrt.Cube(5, dir=tmp_path / "run", mpiexec_args=["-hosts", "alpha"]) as cube:
         jobs = cube.options(env={"TMPDIR": str(temporary)}, timeout=60)
+        assert jobs.run([ring]).result().stdout == "1 ranks, sum 1\n"
         for _ in range(rounds):
-            doomed = jobs.options(ranks=3).run([endings, "hang"])
+            doomed = jobs.options(ranks=rng.choice([1, 3, 3])).run([endings, "linger"])
             other = jobs.options(ranks=2).run([ring])
             time.sleep(rng.uniform(0, 0.08))
             if rng.random() < 0.5:
