@@ -6,7 +6,9 @@ place. Each short message or piece costs a credit, and credits come back in the 
 the other way. So a peer that stops reading ties up only a fixed part of MPI's buffers, which all peers share.
 
 MPI cannot sleep until a message comes. On one machine a sender therefore rings the receiver's doorbell, an
-empty datagram, after sending. Across machines, and during a long transfer, ranks test with a backoff.
+empty datagram, after sending. Across machines, the lowest rank of each is its *listener*: it alone keeps
+testing, with a backoff, and rings the doorbells that ranks elsewhere ask it to. Other ranks test in that way
+only during a long transfer, and for a short while after traffic with another machine.
 
 The loss of a machine can crash MPI. So in a world that spans machines only the poller calls it.
 """
@@ -16,6 +18,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any
 
 from mpi4py import MPI
@@ -29,13 +32,14 @@ Placer = Callable[[int, int], bytearray | memoryview]
 _SHORT = 8000  # From 8 KiB on, MPICH makes a send wait for its receiver.
 _PIECE = 1 << 20
 _CREDITS = 16
-# A tag is `credits returned << _CREDIT_SHIFT | _ANNOUNCES? | channel`.
-_CHANNEL, _ANNOUNCES, _CREDIT_SHIFT = 7, 8, 4
-_CREDITS_ONLY = _CHANNEL  # The highest channel is the pipe's own.
+# A tag is `credits returned << _CREDIT_SHIFT | _QUIET? | _ANNOUNCES? | channel`. A quiet one wakes nobody.
+_CHANNEL, _ANNOUNCES, _QUIET, _CREDIT_SHIFT = 7, 8, 16, 5
+_RINGS, _CREDITS_ONLY = 6, 7  # The highest channels are the pipe's own.
 _EMPTY_TESTS = 3  # One test may spend itself on a message of MPI's own.
 _BATCH = 64  # Messages handled before the loop's other work gets a turn.
 _TESTS_PER_PIECE = 72  # Without cross-memory attach, one test moves one cell.
-_LONGEST_NAP = 0.01
+_NAP, _LONGEST_NAP = 0.01, 0.05  # Naps grow quickly to the first, and then stay under 1% of the silence.
+_ALERT = 0.1  # Seconds for which a rank keeps testing after traffic with another machine.
 
 
 class _Pipe:
@@ -43,6 +47,7 @@ class _Pipe:
         self.rank = rank
         self.bell = bell
         self.alive = True
+        self.woken = -inf  # When a message that is not quiet last left for a rank on another machine.
         self.heard = time.monotonic()
         self.credits = _CREDITS
         self.owed = 0
@@ -64,7 +69,9 @@ class Links:
     def __init__(self, loop: Loop, comm: MPI.Intracomm, machines: Sequence[str], token: str) -> None:
         self._machines = machines
         self._machine = machines[comm.rank]
-        self._spans_machines = len(set(machines)) > 1
+        self.spans_machines = len(set(machines)) > 1
+        self._listeners = {machine: rank for rank, machine in reversed(list(enumerate(machines)))}
+        self._alert_until = inf if self.spans_machines and self._listeners[self._machine] == comm.rank else 0
         self._address = f"\0hcrt-{token}-"
         self._bell = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._bell.bind(f"{self._address}{comm.rank}")
@@ -80,11 +87,12 @@ class Links:
         self._unsent: deque[tuple[_Pipe, int, Bytes, memoryview | None]] = deque()  # Each has its credit.
         self._muted = False
         self._active = time.monotonic()
+        self.listen(_RINGS, self._ring_for_another)
         loop.watch(self._bell.fileno(), self._answer_bell)
         loop.poller = self._poll
 
     def listen(self, channel: int, handler: Handler, place: Placer | None = None) -> None:
-        """Call `handler(rank, data)` for each message on a channel from 0 to 6.
+        """Call `handler(rank, data)` for each message on a channel from 0 to 5.
 
         A long message is received into `place(rank, size)`, by default a new bytearray, and that is its data.
         """
@@ -103,8 +111,10 @@ class Links:
                 pipe.queue.append((channel | _ANNOUNCES, announcement, view[start : start + _PIECE]))
         elif pipe.credits and not pipe.queue:
             pipe.credits -= 1
-            self._post(pipe, channel, data)
-            if wake or pipe.credits < _CREDITS // 4:
+            # Both ends must be awake to make a connection, which the first message to another machine does.
+            wake = wake or pipe.credits < _CREDITS // 4 or (not pipe.bell and pipe.woken < 0)
+            self._post(pipe, channel if wake else channel | _QUIET, data)
+            if wake:
                 self._to_ring.add(pipe)
             return
         else:
@@ -166,7 +176,7 @@ class Links:
     def _post(self, pipe: _Pipe, tag: int, data: Bytes, piece: memoryview | None = None) -> None:
         tag |= pipe.owed << _CREDIT_SHIFT
         pipe.owed = 0
-        if self._spans_machines:
+        if self.spans_machines:
             self._unsent.append((pipe, tag, data, piece))
         else:
             self._start_send(pipe, tag, data, piece)
@@ -181,10 +191,11 @@ class Links:
             self._busy.add(pipe)
 
     def _send_and_ring(self) -> None:
-        while self._unsent:
-            if (message := self._unsent.popleft())[0].alive:
-                self._start_send(*message)
-        self.ring()
+        while self._unsent or self._to_ring:  # Ringing for a rank on another machine is one more message.
+            while self._unsent:
+                if (message := self._unsent.popleft())[0].alive:
+                    self._start_send(*message)
+            self.ring()
 
     def _pump(self, pipe: _Pipe) -> None:
         while pipe.credits and pipe.queue:
@@ -199,21 +210,39 @@ class Links:
             pipe.drained.pop(0)()
 
     def _answer_bell(self) -> None:
-        self._bell.recv(1)  # Any further rings keep the socket readable.
+        if self._bell.recv(1):  # Any further rings keep the socket readable.
+            self._stay_alert()  # The ring is from another machine, and may have overtaken its message.
+
+    def _ring_for_another(self, _: int, rank: bytes) -> None:
+        if bell := self._pipe(int.from_bytes(rank)).bell:
+            with contextlib.suppress(OSError):
+                bell.send(b"!")
+
+    def _ring_far(self, pipe: _Pipe) -> None:
+        """Have a rank on another machine woken, unless an earlier message still keeps it alert."""
+        self._stay_alert()  # An answer may come soon.
+        listener = self._listeners[self._machines[pipe.rank]]
+        if listener != pipe.rank and self._active - pipe.woken > _ALERT / 2 and not self.backlog(listener):
+            self.send(listener, _RINGS, pipe.rank.to_bytes(4))
+        pipe.woken = self._active
+
+    def _stay_alert(self) -> None:
+        self._active = time.monotonic()
+        self._alert_until = max(self._alert_until, self._active + _ALERT)
 
     def ring(self) -> None:
         """Wake the ranks that have been sent something. The loop does so before it waits."""
         if self._unsent:  # They would find nothing yet.
             return
-        for pipe in self._to_ring:
+        pipes, self._to_ring = self._to_ring, set()
+        for pipe in pipes:
             if pipe.bell:
                 try:  # noqa: SIM105  # `suppress` would cost as much as the send.
                     pipe.bell.send(b"")
                 except OSError:  # It has rings enough to wake it, or is dead.
                     pass
             else:
-                self._active = time.monotonic()  # An answer may come soon, with no bell.
-        self._to_ring.clear()
+                self._ring_far(pipe)
 
     def _poll(self) -> float | None:
         if self._muted:
@@ -230,15 +259,16 @@ class Links:
                 empty += 1
                 if handled:  # The loop comes back at once, and answers should leave first.
                     break
-        if self._busy:
-            handled += self._advance_all() or (not handled and self._persist())
+        if self._busy and (self._advance_all() or (not handled and self._persist())):
+            handled += 1
+            self._active = time.monotonic()
         if self._to_ring or self._unsent:
             self._send_and_ring()
         if handled:
-            self._active = time.monotonic()
             return 0
-        if self._busy or self._spans_machines:
-            return min((time.monotonic() - self._active) / 8, _LONGEST_NAP)
+        if self._busy or (self._alert_until and time.monotonic() < self._alert_until):
+            silence = time.monotonic() - self._active
+            return min(silence / 8, max(_NAP, silence / 100), _LONGEST_NAP)
         return None
 
     def _arrive(self, rank: int, tag: int, data: bytes) -> None:
@@ -246,6 +276,10 @@ class Links:
         if not pipe.alive:
             return
         pipe.heard = time.monotonic()
+        if not tag & _QUIET:
+            self._active = pipe.heard
+            if not pipe.bell:
+                self._stay_alert()
         pipe.credits += tag >> _CREDIT_SHIFT
         if pipe.queue:
             self._pump(pipe)
@@ -262,7 +296,7 @@ class Links:
         if not tag & _ANNOUNCES:
             pipe.owed += 1
             self._handlers[channel](pipe.rank, data)
-            self._repay(pipe)
+            self._repay(pipe, tag & _QUIET)
             return
         if not pipe.filled:
             pipe.long_channel = channel
@@ -281,10 +315,12 @@ class Links:
             except MPI.Exception:
                 self.forget(pipe.rank)
 
-    def _repay(self, pipe: _Pipe) -> None:
+    def _repay(self, pipe: _Pipe, quiet: int = 0) -> None:
+        """Return credits. A sender that is short of them sends nothing quiet, and so is woken for them."""
         if pipe.owed >= _CREDITS // 2 and pipe.alive:
-            self._post(pipe, _CREDITS_ONLY, b"")
-            self._to_ring.add(pipe)
+            self._post(pipe, _CREDITS_ONLY | quiet, b"")
+            if not quiet:
+                self._to_ring.add(pipe)
 
     def _persist(self) -> bool:
         for _ in range(0 if self._muted else _TESTS_PER_PIECE):

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 
 import psutil
 import pytest
@@ -98,3 +99,27 @@ def test_across_machines_only_the_poller_calls_mpi_and_not_once_it_is_muted(rank
             pass
         links._short.Recv(bytearray(6))  # MPI_Finalize would report it.
     rank.meet()
+
+
+def test_one_rank_on_each_machine_polls_and_wakes_the_others(rank):
+    from hcrt.fabric.links import Links
+
+    loop, received, last = Loop(), [], rank.size - 1
+    links = Links(loop, rank.comm, [str(number % 2) for number in range(rank.size)], f"quiet-{rank.pids[0]}")
+    links.listen(0, lambda source, data: received.append(len(data)))
+    sender = last - 1  # The two are on different machines, and neither is the first on its own.
+    for size in (1, 3 << 20, 2):
+        if rank.number > 1:
+            loop.run(lambda: loop.poller() is None)  # From here on it would sleep until its doorbell rings.
+        else:
+            assert loop.poller() is not None
+        rank.comm.Barrier()
+        if rank.number == sender:
+            links.send(last, 0, bytes(size))
+            loop.run(lambda: links.flushed)
+        elif rank.number == last:
+            loop.run(lambda: received)
+            assert received.pop() == size
+        done = rank.comm.Ibarrier()
+        while not done.Test():
+            time.sleep(loop.poller() or 0.001)
