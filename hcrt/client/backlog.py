@@ -106,12 +106,15 @@ class Backlog:
                 return
         self._take(weight)
 
-    def remove_result(self, job: object) -> None:
+    def remove_result(self, job: object, next_is_ready: Callable[[], bool]) -> None:
+        """A map's reader has a job's result. Before it waits for the next, the host must know that."""
         if job in self._results:
             with self._lock:
                 weight = self._results.pop(job, 0)
                 self._unread -= weight
             self._take(weight)
+        if self._taken and not next_is_ready():
+            self._take(0, least=1)
 
     def put_aside(self, result: bytes | Blob) -> Extent | None:
         """Move a result to disk if it belongs to a map that has had to run ahead of its reader."""

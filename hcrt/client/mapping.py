@@ -75,7 +75,7 @@ class Mapping(Generic[T]):
                 if self._calls:
                     self._refill()
                 value = jobs[0].result(None if deadline == inf else deadline - time.monotonic())
-                self._backlog.remove_result(jobs.popleft())
+                self._backlog.remove_result(jobs.popleft(), jobs[0].done if jobs else bool)
                 yield pickles.loads(value.load()) if isinstance(value, Extent) else value
             if self._error:
                 raise self._error

@@ -1,10 +1,11 @@
 """Keeps a client's further jobs in the queue while it has too many results that it has not taken.
 
-Results are counted for each stream: one `map`, or all the other jobs of a client. Only the jobs behind those
-results are held, so the one that the client waits for can always run.
+Results are counted for each stream: one `map`, or all the other jobs of a client. Only the jobs behind the
+first such result are held, so the one that the client waits for can always run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
 
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import StreamId
@@ -15,8 +16,8 @@ from hcrt.wire.budget import Budget
 class _Count:
     weight: int = 0
     most: int = 0
-    last: int = 0  # The latest job among them.
-    is_held: bool = False
+    results: list[tuple[int, int]] = field(default_factory=list)  # A heap of jobs, with their weights.
+    limit: int | None = None  # The last job that may start.
 
 
 class UnreadResults:
@@ -28,19 +29,20 @@ class UnreadResults:
     def add(self, stream: StreamId, job: int, weight: int) -> None:
         count = self._counts.setdefault(stream, _Count())
         count.weight += weight
-        count.last = max(count.last, job)
+        heappush(count.results, (job, weight))
         # Results so large that the budget has no room for one from each node must not leave nodes idle.
         count.most = max(self._budget.size, weight * self._scheduler.network.size)
-        if count.weight > count.most:
-            count.is_held = True
-            self._scheduler.hold_back(stream, count.last)
+        self._review(stream, count)
 
     def remove(self, stream: StreamId, weight: int) -> None:
         count = self._counts[stream]
         count.weight -= weight
-        if count.is_held and count.weight <= count.most:
-            count.is_held = False
-            self._scheduler.hold_back(stream, None)
+        while weight:  # A map's results are taken in order. For other jobs the order does not matter.
+            job, whole = heappop(count.results)
+            if whole > weight:
+                heappush(count.results, (job, whole - weight))
+            weight -= min(whole, weight)
+        self._review(stream, count)
         if not count.weight:
             del self._counts[stream]
 
@@ -48,3 +50,8 @@ class UnreadResults:
         for stream, count in list(self._counts.items()):
             if stream[0] == client:
                 self.remove(stream, count.weight)
+
+    def _review(self, stream: StreamId, count: _Count) -> None:
+        if (limit := count.results[0][0] if count.weight > count.most else None) != count.limit:
+            count.limit = limit
+            self._scheduler.hold_back(stream, limit)

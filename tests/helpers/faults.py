@@ -104,10 +104,10 @@ def spring(trap, cause=lambda: None):
 
 
 @contextmanager
-def small_disk(path):
+def small_disk(path, size="256k"):
     path.mkdir()
     if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", path], capture_output=True
+        ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", path], capture_output=True
     ).returncode:
         pytest.skip("mounting is not allowed here")
     try:

@@ -49,3 +49,30 @@ def test_every_file_of_a_run_can_be_reached_after_a_power_loss(tmp_path, synced)
 
     recorder.close()
     assert rundir.log(1) in synced and has_its_name(rundir.log(1), tmp_path, synced)
+
+
+def test_callbacks_come_in_order_once_all_before_them_is_written(tmp_path):
+    rundir, seen = RunDirectory.create(tmp_path / "run", [Created(0.0, FORMAT)]), []
+    recorder = Recorder(Loop(), rundir, durable=True)
+    recorder.when_written(lambda: seen.append("at once"))
+    for job in (1, 1234):
+        recorder.log(job, b"0o text\n")
+        recorder.remark(job + 1, "it has no log to add to")
+        recorder.when_written(lambda job=job: seen.append((job, rundir.log(job).read_bytes())))
+        recorder.flush()
+    assert seen == ["at once"] and recorder.read_log(1234) == b"0o text\n"
+    recorder.close()
+    assert seen[1:] == [(1, b"0o text\n"), (1234, b"0o text\n")]
+    assert set(rundir.path.rglob("[0-9]*.log")) == {
+        rundir.path / "logs/1.log",
+        rundir.path / "logs/1000/1234.log",
+    }
+
+
+def test_files_that_format_1_left_in_one_folder_are_still_found(tmp_path):
+    for name in ("logs/1234.log", "results/1234.pickle"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    rundir = RunDirectory(tmp_path)
+    assert rundir.log(1234).exists() and rundir.result(1234).exists()
+    assert rundir.result(2345) == tmp_path / "results/2000/2345.pickle"

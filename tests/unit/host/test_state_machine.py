@@ -24,6 +24,16 @@ FAULTS = SETBACKS | {
 }
 
 
+def test_an_idle_crew_is_retired_after_a_minute():
+    world = World(0)
+    world.in_host(world.submit, Work(0.001, "returns", False), CALL)
+    world.run(until=lambda: world.run_state.jobs and not world.run_state.unfinished and not world.life.runs)
+    idle_since = world.now
+    assert world.life.crews.all
+    world.run(until=lambda: not world.life.crews.all)
+    assert 59 < world.now - idle_since < 65
+
+
 def fill(world, failing):
     """Submit bursts of jobs over ten seconds, and have users and the host's stalls get in their way."""
     random = world.random
