@@ -171,8 +171,9 @@ def _admit_kept(size: int) -> None:
 def _check_threads() -> None:
     """Decline if another thread is in the job's own code, since it is at no safe point."""
     frames = sys._current_frames()
-    for thread in threading.enumerate()[1:]:
-        for frame, _ in traceback.walk_stack(frames[thread.ident]) if thread.ident in frames else ():
+    del frames[threading.get_ident()]  # It would also make a cycle that keeps the state alive.
+    for innermost in frames.values():
+        for frame, _ in traceback.walk_stack(innermost):
             if not is_library_file(frame.f_code.co_filename):
                 raise Declined(f"has another thread that is running `{frame.f_code.co_name}`")
 

@@ -1,7 +1,10 @@
 """A loop takes no memory of its own, and nothing is saved without room for it."""
 
+import gc
 import mmap
+import sys
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -23,6 +26,13 @@ def peak():
         return 1024 * next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
 
 
+def move_and_await_checkpoint(stage, job):
+    stage.await_movable(job)
+    stage.cube.migrate(job)
+    saved = len(stage.events(job, Checkpointed))
+    until(lambda: len(stage.events(job, Checkpointed)) > saved + 1)
+
+
 def growth(step):
     """Return by how many states this process grows in two loops."""
     before = peak()
@@ -42,11 +52,27 @@ def test_neither_a_checkpoint_nor_a_move_copies_the_state_in_the_worker(stage):
         return (peak() - before) / SIZE
 
     moved = stage.submit(1, job, stage.folder / "end", fresh=True, checkpoint_every=0.2)
-    stage.await_movable(moved)
-    stage.cube.migrate(moved)
-    saved = len(stage.events(moved, Checkpointed))
-    until(lambda: len(stage.events(moved, Checkpointed)) > saved)
+    move_and_await_checkpoint(stage, moved)
     assert stage.end(moved)[0] < 1.4
+
+
+def test_saving_and_restoring_keep_no_old_state_alive(stage):
+    def job(end):
+        gc.disable()  # A loop of array arithmetic hardly ever collects cycles.
+        outer = [np.ones(10_000)]
+
+        def step(inner, _):
+            vars(sys).setdefault("witnesses", []).extend(map(weakref.ref, (inner, outer[0])))
+            time.sleep(0.005)
+            outer[0] = outer[0] + 1
+            return inner + 1
+
+        hcrt.iterate(step, np.ones(10_000), until=lambda _: end.exists())
+        return sum(witness() is not None for witness in sys.witnesses)
+
+    moved = stage.submit(1, job, stage.folder / "end", fresh=True, checkpoint_every=0.01)
+    move_and_await_checkpoint(stage, moved)
+    assert stage.end(moved) == [0]
 
 
 def test_a_state_for_which_there_is_no_room_is_neither_moved_nor_checkpointed(stage):
