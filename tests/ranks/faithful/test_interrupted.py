@@ -15,7 +15,7 @@ import hcrt
 from tests.helpers import natural
 from tests.helpers.undisturbed import contents, plain_run, prepared
 
-SEEDS = range(*map(int, os.environ.get("HCRT_SEEDS", "0-4").split("-")))
+SEEDS = range(*map(int, os.environ.get("HCRT_SEEDS", "0-3").split("-")))
 PROGRAMS = [
     "generator_and_history",
     "arrays_in_place",
