@@ -81,7 +81,8 @@ class _Verbs(click.Group):
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
         except click.UsageError:
-            if os.environ.get("PMI_RANK", "0") == "0":  # Under mpirun, once is enough.
+            ranks = (os.environ.get(name, "0") for name in ("PMI_RANK", "OMPI_COMM_WORLD_RANK"))
+            if set(ranks) == {"0"}:  # Under mpirun, once is enough.
                 raise
         except Refused as error:
             _fail(str(error), 2)

@@ -19,7 +19,9 @@ def here() -> Here:
     """Describe this rank of the running job. Outside hcrt, only `rank` and `size` mean anything."""
     env = os.environ
     if "HCRT_JOB" not in env:
-        return Here(None, int(env.get("PMI_RANK", 0)), int(env.get("PMI_SIZE", 1)), "", (), 1, False)
+        launcher = "OMPI_COMM_WORLD" if "OMPI_COMM_WORLD_SIZE" in env else "PMI"
+        rank, size = int(env.get(f"{launcher}_RANK", 0)), int(env.get(f"{launcher}_SIZE", 1))
+        return Here(None, rank, size, "", (), 1, False)
     rank, nodes = int(env["HCRT_RANK"]), tuple((_after_a_move() or env["HCRT_NODES"]).split(","))
     return Here(
         int(env["HCRT_JOB"]),

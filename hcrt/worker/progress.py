@@ -47,7 +47,8 @@ _ENDED_BY_SIGTERM = 128 + signal.SIGTERM
 _ENDING_PERIOD = 0.02
 _UNSEEN_MESSAGES = (
     "uses an MPI network that hides messages in flight: "
-    "use MPICH with UCX, or set MPIR_CVAR_CH4_OFI_ENABLE_TAGGED=0 for its libfabric"
+    "use MPICH with UCX, or set MPIR_CVAR_CH4_OFI_ENABLE_TAGGED=0 for its libfabric, "
+    "or leave the choice of Open MPI's pml and btl to hcrt"
 )
 
 

@@ -96,7 +96,7 @@ class Machines:
             machine.run("sh", "-c", f"ip address add {addresses[name]}/24 dev eth0 && ip link set eth0 up")
         # As ssh would, this drops the environment and gives the words to a shell.
         cases = "".join(f"{m.name}) enter='{' '.join(m.enter)}' ;;\n" for m in self)
-        ssh = self._ssh = _script(
+        ssh = self.ssh = _script(
             folder / "ssh",
             f'while [ "${{1#-}}" != "$1" ]; do shift; done\ncase $1 in\n{cases}*) exit 255 ;;\nesac\n'
             'shift\nexec $enter env -i PATH=/usr/bin:/bin HOME="$HOME" sh -c "$*"',
@@ -110,9 +110,9 @@ class Machines:
 
     def open_mpirun(self, path):
         """Return a launcher like `mpiexec`, but made of Open MPI's."""
-        agents = f"OMPI_MCA_plm_rsh_agent={self._ssh} PRTE_MCA_plm_ssh_agent={self._ssh}"
+        agents = f"OMPI_MCA_plm_rsh_agent={self.ssh} PRTE_MCA_plm_ssh_agent={self.ssh}"
         enter = shlex.join(next(iter(self)).enter)
-        return _script(self._ssh.with_name("mpirun"), f'exec {enter} env -C "$PWD" {agents} {path} "$@"')
+        return _script(self.ssh.with_name("mpirun"), f'exec {enter} env -C "$PWD" {agents} {path} "$@"')
 
     def __getitem__(self, name):
         return self._all[name]

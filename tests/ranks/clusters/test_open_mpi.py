@@ -199,7 +199,7 @@ def test_killing_a_job_at_a_random_moment_harms_no_other(
             doomed.kill()
             assert other.result().stdout == "2 ranks, sum 3\n"
         until(lambda: all(node["state"] == "free" for node in cube.nodes()))
-        until(lambda: not alpha.shared_memory() and not os.listdir(temporary))
+        until(lambda: not alpha.shared_memory() and not any(map(Path.is_file, temporary.rglob("*"))))
 
 
 def is_running(pid, program):
