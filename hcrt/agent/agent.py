@@ -76,7 +76,7 @@ class _Agenda(msgspec.Struct):
 
 def run(meeting: Meeting, address: str) -> None:
     owner = _reach_owner(address) if meeting.rank == 0 else None
-    agenda = _convene(meeting, owner)
+    agenda = convene(meeting, owner)
     verdict = ""
     if agenda:
         os.environb.update(agenda.env)
@@ -117,7 +117,7 @@ def _reach_owner(address: str) -> Channel | None:
     return Channel(sock, Settings)
 
 
-def _convene(meeting: Meeting, owner: Channel | None) -> _Agenda | None:
+def convene(meeting: Meeting, owner: Channel | None) -> _Agenda | None:
     """Return what the launch is to be, or None if its owner has given up."""
     agenda = None
     if owner:

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from hcrt.agent import gpus, openmpi
@@ -47,6 +48,7 @@ class Starter:
         self._settings = settings
         self._env = env
         self._template = template
+        self._names = lru_cache(16)(lambda nodes: ",".join(map(roster.network.name, nodes)))
         self._programs = Programs()
         self._spawner = Spawner()
         nodes = [roster.members[rank] for rank in roster.nodes if roster.nearby(rank)]
@@ -124,6 +126,8 @@ class Starter:
             env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
             env |= {name: self._env[name] for name in GPU_VARIABLES if name in self._env}
         own = {"HCRT_RANK": str(spawn.rank), "HCRT_CUBE": self._settings.dir, "PWD": plan.cwd}
+        if plan.world:
+            own["HCRT_NODES"] = self._names(plan.nodes)
         env |= plan.env
         if spawn.gpus is not None:
             gpus.show_only(env, spawn.gpus, self._has_amd_gpus)

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
-import msgspec
-
 from hcrt.agent import openmpi, processes
 from hcrt.agent.meter import Meter
 from hcrt.agent.remnants import Remnants, describe
@@ -25,7 +23,18 @@ from hcrt.errors import Refused
 from hcrt.wire import descendants, system
 from hcrt.wire.agent import WORKER_FDS, Attached, Claim, Exited, Forked, Reaped, Released, Remark
 from hcrt.wire.blob import Blob
-from hcrt.wire.control import BarrierOut, Crowded, Detach, Failed, Forget, Joined, Plan, Spawn, Terminate
+from hcrt.wire.control import (
+    BarrierOut,
+    Crowded,
+    Detach,
+    Failed,
+    Forget,
+    Joined,
+    Plan,
+    Spawn,
+    Terminate,
+    unpack_plan,
+)
 from hcrt.wire.loop import Loop, Timer
 from hcrt.wire.requests import Message
 
@@ -37,8 +46,6 @@ _RETRY = 0.1
 _ROOM_PERIOD = 0.25
 _TRULY_IDLE = 0.5  # Seconds. A crew between two batches is idle for less.
 _NOT_STARTED = 127  # As shells have it.
-
-_decode_plan = msgspec.msgpack.Decoder(Plan).decode
 
 
 @dataclass(eq=False)
@@ -120,7 +127,7 @@ class Workers:
         elif crew.is_admitted:
             self._start(worker)
         elif spawn.plan and not crew.plan:
-            self._prepare(crew, spawn.crew, plan := _decode_plan(spawn.plan))
+            self._prepare(crew, spawn.crew, plan := unpack_plan(spawn.plan))
             if self._reusable and self._room.is_short(sum(node in self._nodes for node in plan.nodes)):
                 self._tell(worker, Crowded())
                 self._loop.after(_RETRY, partial(self._admit, spawn.crew, crew, wait=True))

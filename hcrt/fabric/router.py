@@ -23,6 +23,9 @@ from hcrt.topology.subcube import position
 
 LANE_WINDOW = 4 * CHUNK
 SILENT_TICKS = 4  # Soon, because a false suspicion costs only a detour.
+# Across machines the host needs a few seconds to miss a node. It then tells everyone at far less cost than
+# a flood of reports, so those wait for longer, and are left for the links that fail between live nodes.
+SPANNING_REPORT_TICKS = 10
 
 
 class _Waiting(NamedTuple):
@@ -60,6 +63,7 @@ class _Port(dict[int, _Lane]):
 
 class Router:
     def __init__(self, network: Network, node: int, health: LinkHealth, outside: Outside) -> None:
+        self.report_ticks = SILENT_TICKS
         self._network = network
         self._node = node
         self._health = health
@@ -167,13 +171,13 @@ class Router:
                     self._tell(neighbour, LinkNews(news))
 
     def _report(self) -> None:
-        silent = frozenset(port.neighbour for port in self._ports.values() if port.silence >= SILENT_TICKS)
+        silent = frozenset(node for node, port in self._ports.items() if port.silence >= self.report_ticks)
         self.spread(self._health.report(silent))
 
     def tick(self, is_obsolete: Callable[[Packet], bool]) -> None:
-        """LinkBeat, look for silent neighbours, and drop what waits for them or is no longer of use."""
+        """Beat, look for silent neighbours, and drop what waits for them or is no longer of use."""
         for neighbour, port in self._ports.items():
-            port.silence += 1
+            port.silence += neighbour not in self._health.declared_down  # Its silence would be no news.
             healthy = self.is_healthy(neighbour)
             for lane in port.values():
                 queue, lane.queue = lane.queue, deque()

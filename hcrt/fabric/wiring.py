@@ -1,4 +1,4 @@
-"""A endpoint on real links and a real clock, and the place where faults are injected."""
+"""An endpoint on real links and a real clock, and the place where faults are injected."""
 
 import time
 from collections import Counter
@@ -9,6 +9,7 @@ from hcrt.fabric.endpoint import Endpoint
 from hcrt.fabric.frames import Bytes, damage
 from hcrt.fabric.links import Links
 from hcrt.fabric.outside import TICK_SECONDS, Delivery
+from hcrt.fabric.router import SPANNING_REPORT_TICKS
 from hcrt.topology.faults import Faults
 from hcrt.topology.network import Network
 from hcrt.wire.loop import Loop
@@ -38,6 +39,8 @@ class Wiring:
         self._told = Faults()
         self._allocator = BlobMaker(loop)
         self.endpoint = Endpoint(network, node, self)
+        if links.spans_machines:
+            self.endpoint.router.report_ticks = SPANNING_REPORT_TICKS
         links.listen(_FRAMES, self._receive)
         links.listen(_BODIES, self._receive_body, self._place)
         loop.every(TICK_SECONDS, self.endpoint.tick)

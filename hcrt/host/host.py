@@ -28,7 +28,7 @@ from hcrt.schedule.state import JobEntry
 from hcrt.wire.blob import Blob
 from hcrt.wire.budget import Budget
 from hcrt.wire.channel import encode
-from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, NodeNews, Probed, Quit, Want
+from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, Probed, Quit, Want
 from hcrt.wire.loop import Callback, Loop, Timer
 from hcrt.wire.mail import ForHost
 from hcrt.wire.requests import TOO_MANY_FAILURES, Message, Settings
@@ -69,7 +69,16 @@ class Host:
         if settings.max_failures:
             scheduler.limit_failures(settings.max_failures)
         self._shares = shares = Shares(roster, self._send, run_state.is_up)
-        self.watch = Watch(loop, roster, links, self._control.forget, self._node_down, self._node_up)
+        self._network_log = NetworkLog(loop, scheduler, self._send)
+        self.watch = Watch(
+            loop,
+            roster,
+            links,
+            self._control.forget,
+            self._node_down,
+            self._node_up,
+            self._network_log.announce,
+        )
         budget = Budget()
         self._calls = calls = Calls(run_state, recorder.read_log, shares, budget)
         self._output = OutputRouter(recorder, run_state.jobs, self._send, self._step, settings.temporary)
@@ -79,7 +88,6 @@ class Host:
         self._requests = RequestHandler(
             loop, recorder.rundir, scheduler, calls, shares, self._admin, self._output, budget, self.stop
         )
-        self._network_log = NetworkLog(loop, scheduler, self._send)
         self._messages = MessageRouter(loop, recorder.rundir, run_state, life, self._send, self._step)
         self._timer: Timer | None = None
         self._wake_at: tuple[float, float | None] = inf, None  # For the state machine, and for planning.
@@ -117,17 +125,12 @@ class Host:
         self._step(core.NodeLost(node, reason, for_good))
         self._admin.lose(node)
         self._network_log.lose(node)
-        self._spread(NodeNews(node, False, for_good))
+        self._network_log.announce(node, False, for_good)
 
     def _node_up(self, node: int) -> None:
         _log.info("node %s is back", self._roster.network.name(node))
         self._scheduler.node_up(time.time(), node)
-        self._spread(news := NodeNews(node, True, False))
-        self._send(node, news)  # It marks the end of its stale commands.
-
-    def _spread(self, news: NodeNews) -> None:
-        for node in self._roster.ranks.keys() - {news.node}:
-            self._send(node, news)
+        self._network_log.announce(node, True)
 
     def _wind_down(self) -> None:
         _log.info("the launch is stopping: %s", self._stopping)
@@ -202,6 +205,8 @@ class Host:
         self._step(core.CheckpointWritten(command.grant, command.job, command.step, cause))
 
     def _settle(self) -> None:
+        if self._network_log.news:  # First: a node that is back starts no worker until it has heard so.
+            self._network_log.spread_news()
         self._requests.before_planning()
         may_start = not self._stopping and self._recorder.unwritten < _MOST_UNWRITTEN
         while may_start and (planned := self._scheduler.plan(time.time())):

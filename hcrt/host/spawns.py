@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from hcrt.host.lifecycle.core import StartCrew
 from hcrt.schedule.records import Command, Context
 from hcrt.schedule.state import JobEntry
-from hcrt.wire.channel import encode
-from hcrt.wire.control import Plan, Spawn
+from hcrt.wire.control import Plan, Spawn, pack_plan
 from hcrt.wire.environment import THREAD_VARIABLES
 from hcrt.wire.pmi import new_world_name
 from hcrt.wire.roster import Roster
@@ -25,12 +24,12 @@ def spawn_commands(roster: Roster, start: StartCrew, context: Context) -> Iterat
         **dict(options.env),
         "HCRT_JOB": str(job.id),
         "HCRT_SIZE": str(len(nodes)),
-        "HCRT_NODES": ",".join(map(roster.network.name, nodes)),
         "HCRT_ATTEMPT": str(attempt_of(job)),
         "HCRT_RESUMED": str(int(start.resumes)),
     }
     if options.launcher:  # It starts all the ranks, so it gets all that they were granted.
         fill = {"{ranks}": str(len(nodes)), "{machines}": ",".join(names)}
+        env["HCRT_NODES"] = ",".join(map(roster.network.name, nodes))  # The plan will have only the first.
         argv = (*(_fill(word, fill) for word in options.launcher), *argv)
         local = (gpu for own, name in zip(gpus, names, strict=False) if name == names[0] for gpu in own)
         gpus, memory = gpus and (tuple(dict.fromkeys(local)),), memory * names.count(names[0])
@@ -43,7 +42,7 @@ def spawn_commands(roster: Roster, start: StartCrew, context: Context) -> Iterat
         world, nodes, machines, argv, job.id if argv else 0, cwd, options.stdin, context, env,
         start.reusable, memory, options.gpus, start.after,
     )  # fmt: skip
-    unsent = dict.fromkeys(numbers, encode(plan))
+    unsent = dict.fromkeys(numbers, pack_plan(plan))
     for rank, node in enumerate(nodes):
         cpus = roster.cpus(granted[rank * cores : (rank + 1) * cores]) if cores > 1 else []
         yield node, Spawn(start.crew, rank, cpus, gpus[rank] if gpus else None, unsent.pop(names[rank], b""))

@@ -13,6 +13,9 @@ _PERIOD = 1.0
 # and it must outlast a busy machine and a network's hiccup. It is counted in the host's own checks, so the
 # time that a whole run spends suspended does not count.
 _SILENT_CHECKS = 20
+# Much sooner, the fabric is told to go round the node. That costs one message a node, and spares the fabric
+# from flooding a report by each of its neighbours.
+_SUSPECT_CHECKS = 2
 # A launch that is being killed loses its processes one by one. Jobs fail for want of a dead node only if the
 # host outlives it by this long.
 _DOUBT = 1.0
@@ -27,14 +30,19 @@ class Watch:
         forget: Callable[[int], object],
         on_down: Callable[[int, str, bool], object],
         on_up: Callable[[int], object],
+        tell_fabric: Callable[[int, bool], object],
     ) -> None:
-        """`forget` ends traffic with a rank. `on_down` gets a node, why, and whether it is for good."""
+        """`forget` ends traffic with a rank. `on_down` gets a node, why, and whether it is for good.
+
+        `tell_fabric` gets a node that is still thought to be up, and whether it is heard from.
+        """
         self.silent: set[int] = set()  # The ranks that are down, but may come back.
         self.dead: set[int] = set()
         self._loop = loop
         self._roster = roster
         self._links = links
         self._forget, self._on_down, self._on_up = forget, on_down, on_up
+        self._tell_fabric = tell_fabric
         self._remote = {rank for rank in roster.nodes if not roster.nearby(rank)}
         self._checked = time.monotonic()
         self._missed: Counter[int] = Counter()  # Checks in a row.
@@ -59,7 +67,10 @@ class Watch:
     def _check(self) -> None:
         since, self._checked = self._checked, time.monotonic()
         for rank in self._remote - self.silent - self.dead:
+            was_suspect = self._missed[rank] >= _SUSPECT_CHECKS
             self._missed[rank] = self._missed[rank] + 1 if self._links.heard(rank) < since else 0
+            if was_suspect != (self._missed[rank] >= _SUSPECT_CHECKS):
+                self._tell_fabric(self._roster.nodes[rank], was_suspect)
             if self._missed[rank] == _SILENT_CHECKS:
                 self._give_up(rank, f"it has been silent for {_SILENT_CHECKS * _PERIOD:.0f} s")
 

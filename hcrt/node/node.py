@@ -62,6 +62,7 @@ class Node:
         self._shares = ShareFetcher(uplink, self._agent)
         self._inbox, self._outbox = Inbox(uplink), Outbox(uplink)
         self._modules = Modules(uplink, self._agent, self._inbox, self._outbox, self._shares)
+        self._view = FaultView([])
         self._quitting = False
         loop.every(BEAT_PERIOD, self._beat)
         if not roster.nearby(HOST):
@@ -79,13 +80,8 @@ class Node:
                 self._agent.send(command)
             case Hold():
                 self._shares.hold(command, blobs[0])
-            case NodeNews(self._uplink.address):
-                self._agent.send(Rejoin())
-            case NodeNews(node, up=True):
-                self._fabric.node_up(node)
-            case NodeNews(node, for_good=for_good):
-                self._outbox.lose(node)
-                self._fabric.node_down(node, for_good)
+            case NodeNews():
+                self._hear_news(command)
             case ForNode():
                 self._outbox.handle(command, blobs)
             case Probe():
@@ -96,6 +92,18 @@ class Node:
                 self._uplink.tell(Beat(self._fabric.take_traffic(), last=True))
             case Quit():
                 self._quitting = True
+
+    def _hear_news(self, news: NodeNews) -> None:
+        others = [node for node in news.nodes if node != self._uplink.address]
+        if not news.up:
+            self._outbox.lose(set(others))
+        elif others != news.nodes:  # This marks the end of the commands from before it was given up.
+            self._agent.send(Rejoin())
+        for node in others:
+            if news.up:
+                self._fabric.node_up(node)
+            else:
+                self._fabric.node_down(node, news.for_good)
 
     def _handle_agent(self, event: Any, blobs: Sequence[Blob]) -> None:
         match event:
@@ -118,7 +126,12 @@ class Node:
                 self._outbox.taken(header)
 
     def _on_faults(self, faults: Faults) -> None:
-        self._uplink.tell(FaultView(sorted(faults.nodes), sorted(faults.links)))
+        """Only a link's own ends tell the host of it, so that a fault costs a few messages."""
+        own, network = self._uplink.address, self._uplink.network
+        view = FaultView([other for other in network.neighbours(own) if not faults.allow(own, other)])
+        if view != self._view:
+            self._view = view
+            self._uplink.tell(view)
 
     def _beat(self) -> None:
         if not self._uplink.links.backlog(HOST):  # A host that is not reading needs no more of them.

@@ -121,13 +121,13 @@ class Outbox:
         for channel, messages in cleared.items():
             self._clear(channel, messages)
 
-    def lose(self, node: int) -> None:
-        """What a node that has gone down was holding is sent again, to wherever its job goes on."""
-        self._addresses = {to: address for to, address in self._addresses.items() if address[0] != node}
+    def lose(self, nodes: set[int]) -> None:
+        """What nodes that have gone down were holding is sent again, to wherever their jobs go on."""
+        self._addresses = {to: address for to, address in self._addresses.items() if address[0] not in nodes}
         # One that was delivered elsewhere may have moved to that node with its receiver.
         out = self._out.items()
         self._bounce(
-            [serial for serial, (envelope, by) in out if envelope.node == node or not by.owes_answer]
+            [serial for serial, (envelope, by) in out if envelope.node in nodes or not by.owes_answer]
         )
 
     def detach(self, channel: LoopChannel, job: int) -> Unsettled:

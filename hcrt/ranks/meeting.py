@@ -4,6 +4,7 @@ import binascii
 import marshal
 import os
 import socket
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -95,9 +96,9 @@ class PmiMeeting(Meeting):
         return False
 
     def allgather(self, data: bytes) -> list[bytes]:
-        self._put(f"{self._round + 1}-{self.rank}", data)
+        self._put(f"{self._round + 1}-{self.rank}", zlib.compress(data))  # A machine's seats are much alike.
         self._barrier()
-        return [self._get(f"{self._round}-{agent}") for agent in self._agents]
+        return [zlib.decompress(self._get(f"{self._round}-{agent}")) for agent in self._agents]
 
     def close(self, in_order: bool) -> None:
         if not in_order:

@@ -4,11 +4,12 @@ Most concern one module, which the crew's id names: a node holds at most one mod
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hcrt.schedule.records import Context, Function
 from hcrt.wire.channel import encode
@@ -158,7 +159,9 @@ class Drop(Message):
 
 
 class NodeNews(Message):
-    node: int
+    """The fabric is to avoid these nodes, or to use them again."""
+
+    nodes: list[int]
     up: bool
     for_good: bool
 
@@ -369,8 +372,9 @@ class Beat(Message):
 
 
 class FaultView(Message):
-    nodes: list[int]
-    links: list[tuple[int, int]]
+    """The neighbours that a node cannot reach over their links, whenever that changes."""
+
+    neighbours: list[int]
 
 
 NodeEvent = (
@@ -399,8 +403,33 @@ NodeEvent = (
     | FaultView
 )
 
+_decode_plan = msgspec.msgpack.Decoder(tuple[Plan, list[list[int]], list[list[int]]]).decode
 _LENGTH = struct.Struct("<I")
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
+
+
+def pack_plan(plan: Plan) -> bytes:
+    """Encode a plan in a size that follows its machines and subcubes, rather than its ranks."""
+    return encode((replace(plan, nodes=(), machines=[]), _to_runs(plan.nodes), _to_runs(plan.machines)))
+
+
+def unpack_plan(data: bytes) -> Plan:
+    plan, *runs = _decode_plan(data)
+    nodes, machines = ([first + at * step for first, step, n in each for at in range(n)] for each in runs)
+    return replace(plan, nodes=tuple(nodes), machines=machines)
+
+
+def _to_runs(numbers: Iterable[int]) -> list[list[int]]:
+    """Cut numbers into evenly spaced runs, each as its first number, its step and its length."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][2] == 1:
+            runs[-1][1] = number - runs[-1][0]
+        if runs and number == runs[-1][0] + runs[-1][1] * runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([number, 0, 1])
+    return runs
 
 
 def spool(outcome: Outcome) -> bytes:
