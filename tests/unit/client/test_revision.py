@@ -132,8 +132,9 @@ def test_an_edit_runs_what_it_changes_and_what_depends_on_that(study, edit, name
         (
             "jobs.toml",
             '[[job]]\nname = "mesh"',
-            '[defaults]\ntimeout = 9\npriority = 1\n[[job]]\nname = "mesh"',
+            '[defaults]\ntimeout = 9\nmemory = "1G"\n[[job]]\nname = "mesh"',
         ),
+        ("jobs.toml", "after_any", "priority = 1\nafter_any"),
         ("jobs.toml", "\n", "  # A remark\r\n"),
         ("jobs.toml", '"heat"', '"solve-{case}"'),
         ("cases.csv", "a,1,5,x\nb,2,6,y", "b,2,6,y\na,1,5,x"),
