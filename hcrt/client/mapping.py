@@ -69,6 +69,7 @@ class Mapping(Generic[T]):
         self._client.maps.pop(self.finish, None)
 
     def _results(self) -> Iterator[T]:
+        self._finaliser.detach()  # From here on, dropping the iterator cancels the rest.
         jobs, deadline = self._jobs, self._deadline
         with self._abandoning():
             while jobs or (self._calls and self._refill()):
@@ -79,7 +80,6 @@ class Mapping(Generic[T]):
                 yield pickles.loads(value.load()) if isinstance(value, Extent) else value
             if self._error:
                 raise self._error
-        self._finaliser.detach()
         self.finish()
 
     def _refill(self) -> bool:

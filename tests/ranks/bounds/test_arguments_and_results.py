@@ -101,6 +101,12 @@ def test_a_map_that_nobody_reads_runs_to_its_end(cube, tmp_path):
     until(lambda: len(os.listdir(tmp_path)) == 80)
 
 
+def test_a_map_that_is_left_half_read_is_cancelled(cube, tmp_path):
+    for _ in cube.map(marked, [tmp_path] * 150, range(150)):
+        break
+    until(lambda: {job["state"] for job in cube.jobs()[-150:]} == {"done", "cancelled"})
+
+
 def test_a_map_takes_its_items_before_it_returns(cube):
     array = filled(0)
 
