@@ -37,8 +37,9 @@ def memory_for_jobs(env: Mapping[str, str], available: int, ranks: int) -> int:
         except Refused as error:
             raise Refused(f"HCRT_MEMORY: {error}") from None
     # Slurm may be set up to enforce these by polling, with no cgroup to read. 0 stands for all.
-    per_cpu = int(env.get("SLURM_MEM_PER_CPU", 0)) * int(env.get("SLURM_CPUS_ON_NODE", 0))
-    granted = MIB * (int(env.get("SLURM_MEM_PER_NODE", 0)) or per_cpu)
+    texts = (env.get(f"SLURM_{name}", "") for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE"))
+    per_node, per_cpu, cpus = (int(text) if text.isdecimal() else 0 for text in texts)
+    granted = MIB * (per_node or per_cpu * cpus)
     left = min(available, granted or available) - _OWN_MEMORY - ranks * _OWN_MEMORY_PER_RANK
     return max(left, 0) // MIB * MIB
 

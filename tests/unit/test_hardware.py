@@ -106,6 +106,7 @@ def test_jobs_get_what_is_available_or_allocated_less_what_hcrt_needs():
 
     assert room() == room(SLURM_MEM_PER_NODE="0") == room(SLURM_MEM_PER_NODE="64000") == 9900
     assert room(SLURM_MEM_PER_NODE="4000") == room(SLURM_MEM_PER_CPU="500", SLURM_CPUS_ON_NODE="8") == 3900
+    assert room(SLURM_MEM_PER_NODE="4G") == 9900  # Not Slurm's doing, but a user's request to srun.
     assert room(HCRT_MEMORY="20G") == 20480
     with pytest.raises(Refused, match="HCRT_MEMORY: 'lots' is no size"):
         room(HCRT_MEMORY="lots")

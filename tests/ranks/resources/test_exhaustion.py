@@ -10,6 +10,11 @@ import pytest
 from tests.helpers.program import BIN
 
 LIMIT = 500 << 20
+TASKS = pytest.mark.parametrize(
+    "task",
+    ['function = "hog:take"', "command = \"python -c 'import hog; hog.take()'\""],
+    ids=["function", "command"],
+)
 
 
 @pytest.fixture
@@ -40,11 +45,7 @@ def run_in_cgroup(tmp_path):
     group.rmdir()
 
 
-@pytest.mark.parametrize(
-    "task",
-    ['function = "hog:take"', "command = \"python -c 'import hog; hog.take()'\""],
-    ids=["function", "command"],
-)
+@TASKS
 def test_jobs_that_declare_three_times_the_memory_all_finish(run_in_cgroup, tmp_path, task):
     (tmp_path / "hog.py").write_text(
         "import time\ndef take():\n    held = b'x' * (110 << 20)\n    time.sleep(0.2)"
@@ -53,11 +54,13 @@ def test_jobs_that_declare_three_times_the_memory_all_finish(run_in_cgroup, tmp_
     assert [(job["state"], job["attempts"]) for job in jobs] == [("done", 1)] * 10
 
 
-def test_when_memory_runs_out_a_job_dies_for_that_reason_and_the_run_goes_on(run_in_cgroup):
-    killed, later, shot = run_in_cgroup("""
+@TASKS
+def test_when_memory_runs_out_a_job_dies_for_that_reason_and_the_run_goes_on(run_in_cgroup, tmp_path, task):
+    (tmp_path / "hog.py").write_text("def take():\n    held = b'x' * (600 << 20)")
+    killed, later, shot = run_in_cgroup(f"""
         [[job]]
         name = "hog"
-        command = ["python", "-c", "held = b'x' * (600 << 20)"]
+        {task}
         [[job]]
         command = "true"
         after_any = ["hog"]
