@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from hcrt.fabric.allocator import BlobMaker, Then
 from hcrt.fabric.endpoint import Endpoint
 from hcrt.fabric.frames import Bytes, damage
 from hcrt.fabric.links import Links
@@ -12,7 +11,9 @@ from hcrt.fabric.outside import TICK_SECONDS, Delivery
 from hcrt.fabric.router import SPANNING_REPORT_TICKS
 from hcrt.topology.faults import Faults
 from hcrt.topology.network import Network
+from hcrt.wire.blob import Blob
 from hcrt.wire.loop import Loop
+from hcrt.wire.threads import in_thread
 
 _FRAMES, _BODIES = 1, 2
 
@@ -37,7 +38,6 @@ class Wiring:
         self._deliver = deliver
         self._on_faults = on_faults
         self._told = Faults()
-        self._allocator = BlobMaker(loop)
         self.endpoint = Endpoint(network, node, self)
         if links.spans_machines:
             self.endpoint.router.report_ticks = SPANNING_REPORT_TICKS
@@ -68,8 +68,8 @@ class Wiring:
         if urgent:
             self.traffic[neighbour] += len(frame) + len(body or b"")
 
-    def allocate(self, size: int, then: Then) -> None:
-        self._allocator.allocate(size, then)
+    def allocate(self, size: int, then: Callable[[Blob | None], None]) -> None:
+        in_thread(self._loop, lambda: Blob.allocate(size), then)  # Fresh gigabytes take seconds.
 
     def deliver(self, delivery: Delivery) -> None:
         self._deliver(delivery)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from math import inf
+from pathlib import Path
 
 from hcrt.fabric.control import CONTROL_CHANNEL, ControlChannel
 from hcrt.fabric.links import Links
@@ -83,7 +84,10 @@ class Host:
         self._calls = calls = Calls(run_state, recorder.read_log, shares, budget)
         self._output = OutputRouter(recorder, run_state.jobs, self._send, self._step, settings.temporary)
         self._files = NamedFiles(lambda job: folder_of(job, calls.context_of(job)))
-        self._life = life = LifeCycle(core.Core(scheduler, calls.size, self._check_files))
+        nearby = {node for node, rank in roster.ranks.items() if roster.nearby(rank)}
+        self._life = life = LifeCycle(
+            core.Core(scheduler, calls.size, self._check_files, nearby.__contains__)
+        )
         self._admin = AdminRequests(loop, scheduler, self._send, self._step)
         self._requests = RequestHandler(
             loop, recorder.rundir, scheduler, calls, shares, self._admin, self._output, budget, self.stop
@@ -195,10 +199,15 @@ class Host:
                     recorder.store_result(command.job, command.value, command.rank, is_call)
                 case core.AppendRemark():
                     self._output.begin_again(command.job, command.text, self._requests.follower(command.job))
+                case core.MakePartsFolder():
+                    recorder.make_parts_folder(command.job, partial(self._made_folder, command))
                 case core.WriteCheckpoint():
                     recorder.write_checkpoint(command.job, command.states, partial(self._written, command))
                 case core.MoveEnded():
                     self._admin.move_ended(command.move, command.why)
+
+    def _made_folder(self, command: core.MakePartsFolder, path: Path | None) -> None:
+        self._step(core.PartsFolderMade(command, path))
 
     def _written(self, command: core.WriteCheckpoint, error: OSError | None) -> None:
         cause = str(error.strerror) if error else ""

@@ -146,8 +146,19 @@ class Recorder:
         reading = self._checkpointer.submit(checkpoints.read_newest, self.rundir.checkpoints(job))
         self._then(reading, lambda _: done(reading.result() or ()))
 
+    def make_parts_folder(self, job: int, done: Callable[[Path | None], object]) -> None:
+        def conclude(making: Future[Path]) -> None:
+            done(None if isinstance(making.exception(), OSError) else making.result())
+
+        self._checkpointed.add(job)
+        make = partial(self._checkpointer.submit, checkpoints.make_parts_folder, self.rundir.checkpoints(job))
+        self.when_written(lambda: self._then(make(), conclude))  # Behind any earlier checkpoint.
+
     def write_checkpoint(
-        self, job: int, states: Sequence[Blob], done: Callable[[OSError | None], object]
+        self,
+        job: int,
+        states: Sequence[Blob | checkpoints.StatePart],
+        done: Callable[[OSError | None], object],
     ) -> None:
         def conclude(writing: Future[None]) -> None:
             try:

@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from hcrt.errors import Unreachable
 from hcrt.fabric.fabric import Receipt
 from hcrt.node.uplink import Uplink
+from hcrt.store import checkpoints
 from hcrt.wire import memory
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
@@ -23,6 +26,7 @@ from hcrt.wire.control import (
     Saved,
 )
 from hcrt.wire.loop import Timer
+from hcrt.wire.threads import in_thread
 
 _POSITION_PERIOD = 0.02
 _ROOM_SECONDS = 60.0
@@ -90,6 +94,16 @@ class SafePoints:
     def saved(self, saved: Saved, blobs: Sequence[Blob]) -> None:
         command = self._command
         if command is None or command.pause != saved.pause:
+            return
+
+        def written(xxh3: str | None) -> None:
+            saved.xxh3 = xxh3 or ""
+            self._uplink.tell(saved, () if xxh3 else blobs)  # The host writes what cannot be written here.
+
+        if command.file and not saved.error:
+            in_thread(
+                self._uplink.loop, partial(checkpoints.write_part, Path(command.file), blobs[0]), written
+            )
             return
         if saved.error or command.node is None:
             self._uplink.tell(saved, blobs)

@@ -1,10 +1,16 @@
-"""A job's checkpoints: one file holds the state of all its ranks, so it is there whole or not at all."""
+"""A job's checkpoints. One file holds or names the state of all its ranks, so it counts whole or not at all.
+
+Ranks on other machines than the host's write their states as *parts*, in a folder that the host has made.
+"""
 
 import contextlib
 import os
+import secrets
 import shutil
 from collections.abc import Sequence
+from io import BufferedReader
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -13,24 +19,59 @@ from hcrt.store.files import make_folder, sync
 from hcrt.wire.blob import Blob
 
 _KEPT = 2  # The one before the newest is for when that turns out damaged.
+_DAMAGE = msgspec.DecodeError, UnicodeDecodeError
 
 
-class _Contents(msgspec.Struct):
-    """The first line. Each rank's state follows it."""
+class StatePart(NamedTuple):
+    """A state that its node has written."""
+
+    path: Path
+    size: int
+    xxh3: str
+
+
+class _Contents(msgspec.Struct, omit_defaults=True):
+    """The first line. The state of each rank that has no part follows it."""
 
     sizes: list[int]
     xxh3: list[str]
+    parts: dict[int, str] = {}  # By rank, relative to the checkpoint's own folder.
 
 
-def write(folder: Path, states: Sequence[Blob]) -> None:
+def make_parts_folder(folder: Path) -> Path:
+    """Make room for the next checkpoint's parts. The name is new, so whoever sees it shares the disk."""
+    _remove_unused_parts(folder)
+    make_folder(parts := folder / f"{secrets.token_hex(8)}.parts")
+    return parts
+
+
+def write_part(path: Path, state: Blob) -> str:
+    """Return the state's checksum once it is on the disk."""
+    with path.open("xb") as file:
+        file.write(state.view)
+        file.flush()
+        os.fsync(file.fileno())
+    sync(path.parent)
+    return _digest(state)
+
+
+def write(folder: Path, states: Sequence[Blob | StatePart]) -> None:
     make_folder(folder)
     earlier = _files(folder)
-    heading = _Contents([state.size for state in states], [_digest(state) for state in states])
+    heading = _Contents(
+        [state.size for state in states],
+        [_digest(state) if isinstance(state, Blob) else state.xxh3 for state in states],
+        {
+            rank: f"{state.path.parent.name}/{state.path.name}"
+            for rank, state in enumerate(states)
+            if isinstance(state, StatePart)
+        },
+    )
     draft = folder / "draft"
     try:
         with draft.open("wb") as file:
             file.write(msgspec.json.encode(heading) + b"\n")
-            file.writelines(state.view for state in states)
+            file.writelines(state.view for state in states if isinstance(state, Blob))
             file.flush()
             os.fsync(file.fileno())
         draft.rename(folder / f"{int(earlier[0].stem) + 1 if earlier else 1}.checkpoint")
@@ -39,24 +80,49 @@ def write(folder: Path, states: Sequence[Blob]) -> None:
     sync(folder)
     for old in earlier[_KEPT - 1 :]:
         old.unlink()
+    _remove_unused_parts(folder)
 
 
 def read_newest(folder: Path) -> list[Blob] | None:
     """Return each rank's state from the newest checkpoint that is whole, if any is."""
     for path in _files(folder):
-        with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeDecodeError), path.open("rb") as file:
-            heading = msgspec.json.decode(file.readline(1 << 24), type=_Contents)
-            if min(heading.sizes, default=0) > 0 and file.tell() + sum(heading.sizes) == path.stat().st_size:
-                states = [Blob.allocate(size) for size in heading.sizes]
-                for state in states:
-                    file.readinto(state.view)
-                if [_digest(state) for state in states] == heading.xxh3:
-                    return states
+        with contextlib.suppress(OSError, *_DAMAGE), path.open("rb") as file:
+            if states := _read(folder, file):
+                return states
     return None
 
 
 def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _read(folder: Path, file: BufferedReader) -> list[Blob] | None:
+    heading = _read_heading(file)
+    sizes, parts = dict(enumerate(heading.sizes)), {rank: folder / at for rank, at in heading.parts.items()}
+    inside = sum(size for rank, size in sizes.items() if rank not in parts)
+    if min(heading.sizes, default=0) <= 0 or file.tell() + inside != os.fstat(file.fileno()).st_size:
+        return None
+    if any(part.stat().st_size != sizes.get(rank) for rank, part in parts.items()):
+        return None
+    states = [Blob.allocate(size) for size in heading.sizes]
+    for rank, state in enumerate(states):
+        with parts[rank].open("rb") if rank in parts else contextlib.nullcontext(file) as source:
+            source.readinto(state.view)
+    return states if [_digest(state) for state in states] == heading.xxh3 else None
+
+
+def _read_heading(file: BufferedReader) -> _Contents:
+    return msgspec.json.decode(file.readline(1 << 24), type=_Contents)
+
+
+def _remove_unused_parts(folder: Path) -> None:
+    """They are left by checkpoints that have been replaced, or that some rank has declined."""
+    unused = {path.name for path in folder.glob("*.parts")}
+    for path in _files(folder) if unused else ():
+        with contextlib.suppress(*_DAMAGE), path.open("rb") as file:
+            unused -= {part.partition("/")[0] for part in _read_heading(file).parts.values()}
+    for name in unused:
+        shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def _files(folder: Path) -> list[Path]:

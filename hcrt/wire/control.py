@@ -117,6 +117,7 @@ class Save(ModuleMessage):
     pause: int
     node: int | None = None
     successor: int = 0
+    file: str = ""  # Where the node is to write a checkpoint's state itself, if it can.
 
 
 class Restore(ModuleMessage):
@@ -301,12 +302,13 @@ class Position(ModuleMessage):
 
 
 class Saved(ModuleMessage):
-    """The state has reached its destination; for a checkpoint it is the blob with this."""
+    """The state has reached its destination. A checkpoint's is in the `Save`'s file, or comes with this."""
 
     pause: int
     error: str = ""
     size: int = 0
     path: tuple[int, ...] = ()
+    xxh3: str = ""  # The checksum of a state that the node has written.
 
 
 class Waiting(ModuleMessage):

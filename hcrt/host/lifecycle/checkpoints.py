@@ -1,12 +1,20 @@
-"""Pauses a job between two steps, and brings its state to the host."""
+"""Pauses a job between two steps, and has its state written: by the host, or by nodes on other machines."""
 
 from collections.abc import Sequence
 from math import inf
+from pathlib import Path
 
-from hcrt.host.lifecycle.core import CheckpointWritten, Core, WriteCheckpoint
+from hcrt.host.lifecycle.core import (
+    CheckpointWritten,
+    Core,
+    MakePartsFolder,
+    PartsFolderMade,
+    WriteCheckpoint,
+)
 from hcrt.host.lifecycle.pause import Pause
 from hcrt.host.lifecycle.run import NO_CHECKPOINT, Run
 from hcrt.schedule.records import Checkpointed
+from hcrt.store.checkpoints import StatePart
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import STEP_BITS, ModuleMessage
 
@@ -26,16 +34,33 @@ class Checkpoint:
         self._run = run
         run.detour = self
         self._pause = Pause(core, run)
+        self._far = [rank for rank, node in enumerate(run.crew.nodes) if not core.is_nearby(node)]
+        self._files: dict[int, Path] = {}  # By rank.
+        self._request: MakePartsFolder | None = None  # Until it is answered.
+        if self._far:
+            assert run.job
+            self._request = MakePartsFolder(run.grant.id, run.job.id)
+            core.commands.append(self._request)
+
+    def use_folder(self, event: PartsFolderMade) -> None:
+        if event.request is self._request:
+            self._request = None
+            self._files = {rank: event.path / str(rank) for rank in self._far} if event.path else {}
+            if self._pause.is_held:
+                self._pause.save(files=self._files)
 
     def handle(self, run: Run, rank: int, message: ModuleMessage, blobs: Sequence[Blob]) -> None:
         core, pause = self._core, self._pause
         if error := pause.handle(rank, message, blobs):
             self.abort(error)
-        elif pause.is_held and run.phase == "pausing":
-            pause.save()
+        elif pause.is_held and run.phase == "pausing" and not self._request:
+            pause.save(files=self._files)
         elif pause.is_saved:
             assert run.job
-            states = [pause.saves[rank][1][0] for rank in range(len(pause.saves))]
+            states = [
+                StatePart(self._files[rank], saved.size, saved.xxh3) if saved.xxh3 else blobs[0]
+                for rank, (saved, blobs) in sorted(pause.saves.items())
+            ]
             step = pause.point % (1 << STEP_BITS)
             core.commands.append(WriteCheckpoint(run.grant.id, run.job.id, step, states))
             core.writing += 1

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from math import inf
+from pathlib import Path
 
 from msgspec import Struct
 
 from hcrt.schedule.commands import Gpus, Grant, Halt, Move
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
+from hcrt.store.checkpoints import StatePart
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import Crowded, ModuleMessage
 
@@ -39,6 +41,11 @@ class Blamed(Struct):
     reason: str
 
 
+class PartsFolderMade(Struct):
+    request: "MakePartsFolder"
+    path: Path | None  # None if that has failed.
+
+
 class CheckpointWritten(Struct):
     grant: int
     job: int
@@ -59,7 +66,19 @@ class Tick(Struct):
 
 TICK_PERIOD = 1.0
 
-Input = FromNode | Granted | Halt | Move | NodeLost | Crowded | Blamed | CheckpointWritten | Shutdown | Tick
+Input = (
+    FromNode
+    | Granted
+    | Halt
+    | Move
+    | NodeLost
+    | Crowded
+    | Blamed
+    | PartsFolderMade
+    | CheckpointWritten
+    | Shutdown
+    | Tick
+)
 
 
 class Send(Struct, gc=False):
@@ -122,13 +141,20 @@ class StoreResult(Struct, gc=False):
     rank: int = 0
 
 
+class MakePartsFolder(Struct):
+    """Make a folder in which nodes can write their ranks' states. Answered by `PartsFolderMade`."""
+
+    grant: int
+    job: int
+
+
 class WriteCheckpoint(Struct):
     """Answered by `CheckpointWritten`."""
 
     grant: int
     job: int
     step: int
-    states: Sequence[Blob]
+    states: Sequence[Blob | StatePart]
 
 
 class MoveEnded(Struct):
@@ -146,6 +172,7 @@ Effect = (
     | AppendRemark
     | KeepResult
     | StoreResult
+    | MakePartsFolder
     | WriteCheckpoint
     | MoveEnded
 )
@@ -159,11 +186,13 @@ class Core:
         scheduler: Scheduler,
         call_size: Callable[[int], int],
         check_files: Callable[[JobEntry], str] = lambda job: "",
+        is_nearby: Callable[[int], bool] = lambda node: True,
     ) -> None:
         self.scheduler = scheduler
         self.jobs = scheduler.run_state.jobs
         self.call_size = call_size  # The bytes of a job's pickled call and inputs.
         self.check_files = check_files  # Says what is wrong with the files that a job was to leave.
+        self.is_nearby = is_nearby  # Whether a node is on the host's machine.
         self.now = 0.0  # For the journal.
         self.steady = 0.0  # For deadlines: this clock is never set.
         self.wake_at = inf

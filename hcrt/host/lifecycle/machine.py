@@ -19,6 +19,7 @@ from hcrt.host.lifecycle.core import (
     Input,
     MoveEnded,
     NodeLost,
+    PartsFolderMade,
     Shutdown,
     Tick,
 )
@@ -60,6 +61,9 @@ class LifeCycle:
                 self.crews.retire_warm("its machine is short of room", event.idle, event.node)
             case Blamed() if run := self.run_of(event.job):
                 run.blame(event.job, event.reason)
+            case PartsFolderMade() if run := self.runs.get(event.request.grant):
+                if isinstance(run.detour, Checkpoint):
+                    run.detour.use_folder(event)
             case CheckpointWritten():
                 checkpoints.written(core, self.runs.get(event.grant), event)
             case Shutdown():

@@ -5,8 +5,9 @@ reached or is bound to reach, and rises as the host learns more. So a rank is ne
 that a peer has already entered, and no step costs a collective.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
+from pathlib import Path
 
 from hcrt.host.lifecycle.core import Core, Send
 from hcrt.host.lifecycle.crews import Crew
@@ -57,11 +58,15 @@ class Pause:
                 self.saves[rank] = message, blobs
         return ""
 
-    def save(self, successor: Crew | None = None) -> None:
-        """Send each rank's state to the same rank of another crew, or else to the host."""
+    def save(self, successor: Crew | None = None, files: Mapping[int, Path] | None = None) -> None:
+        """Send each rank's state to the same rank of another crew, to its file, or else to the host."""
         for rank, node in enumerate(self._crew.nodes):
-            target = (successor.nodes[rank], successor.id) if successor else ()
-            self._core.commands.append(Send([node], Save(self._crew.id, self._serial, *target)))
+            save = Save(self._crew.id, self._serial)
+            if successor:
+                save.node, save.successor = successor.nodes[rank], successor.id
+            elif files and rank in files:
+                save.file = str(files[rank])
+            self._core.commands.append(Send([node], save))
         self._run.enter("saving", self._pace.state_bytes * len(self._crew.nodes) / SLOWEST_RATE)
 
     def end(self) -> None:

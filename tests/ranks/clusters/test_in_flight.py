@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import hcrt
-from tests.helpers.cubes import by_value, record, running, world
+from hcrt.store.rundir import RunDirectory
+from tests.helpers.cubes import by_value, record, running, until, world
 from tests.helpers.leftovers import LEFTOVERS, converse, leave
 from tests.helpers.machines import LOOPBACK_TCP, Machines, can_make_machines
 
@@ -27,16 +28,21 @@ HIDING = {**LOOPBACK_TCP, "FI_TCP_IFACE": "eth0"}
 
 
 @pytest.fixture(scope="module")
-def cube(tmp_path_factory):
-    """Nodes 0** are on one machine, and 1** on the other."""
+def machines(tmp_path_factory):
     if not can_make_machines():
         pytest.skip("it needs the right to make namespaces")
     with Machines(tmp_path_factory.mktemp("machines")) as machines:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("HCRT_MPIEXEC", str(machines.mpiexec))
-            cube = hcrt.Cube(8, dir=tmp_path_factory.mktemp("run"), mpiexec_args=["-hosts", "alpha,beta"])
-        yield cube
-        cube.close()
+        yield machines
+
+
+@pytest.fixture(scope="module")
+def cube(machines, tmp_path_factory):
+    """Nodes 0** are on alpha with the host, and 1** on beta."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HCRT_MPIEXEC", str(machines.mpiexec))
+        cube = hcrt.Cube(8, dir=tmp_path_factory.mktemp("run"), mpiexec_args=["-hosts", "alpha:5,beta:4"])
+    yield cube
+    cube.close()
 
 
 @pytest.fixture(params=NETWORKS)
@@ -132,3 +138,34 @@ def check_move(cube, network, in_flight, reason, stop):
     for steps, total in job.rank_results():
         assert total == sum(range(steps))
     assert (record(cube, job)["migrations"], record(cube, job)["attempts"]) == (int(not reason), 1)
+
+
+def fail_after_a_checkpoint(folder):
+    """Return whether the job was resumed, and whether its state is what its steps have made it."""
+
+    def step(state, i):
+        values = state[0] + world().allreduce(1)
+        time.sleep(0.005)
+        saved = world().bcast(any(folder.glob("*.checkpoint")))
+        assert hcrt.here().resumed or not saved
+        return values, i + 1, hcrt.here().resumed
+
+    start = np.arange(1 << 20) + world().rank
+    values, steps, resumed = hcrt.iterate(step, (start, 0, False), until=lambda state: state[2])
+    return resumed, np.array_equal(values, np.arange(1 << 20) + world().rank + 2 * steps)
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_a_far_rank_writes_its_own_checkpoint_if_it_can(cube, machines, reachable):
+    folders = RunDirectory(cube.dir).all_checkpoints
+    folder = RunDirectory(cube.dir).checkpoints(len(cube.jobs()) + 1)
+    folder.mkdir(parents=True)
+    if not reachable:  # The same path leads to another disk.
+        machines["beta"].run("mount", "-t", "tmpfs", "other", folder)
+    sent = machines.bytes_sent("beta")
+    job = cube.options(ranks=2, on="*00", checkpoint_every=0.2, retries=1).submit(
+        fail_after_a_checkpoint, folder
+    )
+    assert job.rank_results() == [(True, True)] * 2
+    assert (machines.bytes_sent("beta") - sent < 8 << 20) == reachable
+    until(lambda: not any(folders.iterdir()))

@@ -1,5 +1,6 @@
 import resource
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -66,3 +67,29 @@ def test_the_draft_of_a_killed_writer_is_never_read(tmp_path):
     assert read(tmp_path) == [b"whole"]
     write(tmp_path, b"next")
     assert names(tmp_path) == {"1.checkpoint", "2.checkpoint"}
+
+
+def write_with_part(folder, inside, apart):
+    path = checkpoints.make_parts_folder(folder) / "0"
+    part = checkpoints.StatePart(path, len(apart), checkpoints.write_part(path, Blob.of(apart)))
+    checkpoints.write(folder, [part, Blob.of(inside)])
+    return path
+
+
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda path: path.write_bytes(b"NEW"), lambda path: path.write_bytes(b"")]
+)
+def test_a_checkpoint_counts_only_with_all_its_parts(tmp_path, harm):
+    write_with_part(tmp_path, b"first", b"old")
+    newest = write_with_part(tmp_path, b"second", b"new")
+    assert read(tmp_path) == [b"new", b"second"]
+    harm(newest)
+    assert read(tmp_path) == [b"old", b"first"]
+
+
+def test_only_the_parts_of_kept_checkpoints_stay(tmp_path):
+    parts = []
+    for _ in range(4):
+        checkpoints.write_part(checkpoints.make_parts_folder(tmp_path) / "0", Blob.of(b"declined"))
+        parts.append(write_with_part(tmp_path, b"inside", b"apart").parent.name)
+    assert names(tmp_path) == {"3.checkpoint", "4.checkpoint", *parts[2:]}
