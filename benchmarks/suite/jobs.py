@@ -30,6 +30,29 @@ def total(value, seconds=0):
     return MPI.COMM_WORLD.allreduce(value)
 
 
+def solve(steps):
+    """Return the number of ranks times the steps. A step has 4 ms of work and two sums, as a solver's might.
+
+    It sleeps for its work and while it waits, so that a computer with few cores can stand for many.
+    """
+    import numpy as np
+    from mpi4py import MPI
+
+    import hcrt
+
+    def step(state, _):
+        for _ in range(2):
+            time.sleep(0.002)
+            half, summed = np.full(1, 0.5), np.zeros(1)
+            request = MPI.COMM_WORLD.Iallreduce(half, summed)
+            while not request.Test():
+                time.sleep(0.0001)
+            state += summed
+        return state
+
+    return hcrt.iterate(step, lambda: np.zeros(1 << 13), steps)[-1]
+
+
 def array():
     import numpy as np
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import hcrt
 from suite import jobs, workloads
-from suite.trial import idle_cores, serve
+from suite.trial import check, idle_cores, scaled, serve
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.helpers.machines import Machines
@@ -24,7 +25,7 @@ def open_cube(machines, nodes_on_each, **options):
     return hcrt.Cube(nodes_on_each * len(list(machines)), mpiexec_args=["-hosts", hosts], **options)
 
 
-def spanning(contender):
+def spanning(contender, _):
     """Return the rate of 4-rank jobs of one allreduce, with two ranks on each of two machines."""
     with Machines(Path.cwd()) as machines:
         if not contender.startswith("futures"):
@@ -46,7 +47,7 @@ def spanning(contender):
         return json.loads(Path("figure.json").read_text())
 
 
-def idle(_):
+def idle(*_):
     """Return the cores that 32 nodes on two machines use, once they have been idle for 5 s."""
     with Machines(Path.cwd()) as machines, open_cube(machines, 16) as cube:
         workloads.warm(cube, 32)
@@ -54,6 +55,20 @@ def idle(_):
         cores = idle_cores()
         workloads.no_ops(cube, 32)
         return cores
+
+
+def mixed(allocator, seed):
+    """Return the seconds for 16 jobs of 1 to 4 ranks, on two machines of 4 nodes that are 2 ms apart."""
+    draw = random.Random(seed)
+    batch = [(ranks, scaled(draw.randint(100, 600))) for ranks in draw.sample([1, 2, 3, 4] * 4, 16)]
+    with Machines(Path.cwd()) as machines:
+        machines.delay("beta", 2)
+        with open_cube(machines, 4, allocator=allocator) as cube:
+            workloads.warm(cube, 8)
+            started = time.perf_counter()
+            futures = [cube.options(ranks=ranks).submit(jobs.solve, steps) for ranks, steps in batch]
+            check(workloads.results(futures), [ranks * steps for ranks, steps in batch])
+            return time.perf_counter() - started, sum(job["migrations"] for job in cube.jobs())
 
 
 if __name__ == "__main__":

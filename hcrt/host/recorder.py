@@ -151,8 +151,9 @@ class Recorder:
             done(None if isinstance(making.exception(), OSError) else making.result())
 
         self._checkpointed.add(job)
-        make = partial(self._checkpointer.submit, checkpoints.make_parts_folder, self.rundir.checkpoints(job))
-        self.when_written(lambda: self._then(make(), conclude))  # Behind any earlier checkpoint.
+        make = partial(checkpoints.make_parts_folder, self.rundir.checkpoints(job))
+        # Behind any earlier checkpoint, whose parts it would take for unused.
+        self.when_written(lambda: self._then(self._checkpointer.submit(make), conclude))
 
     def write_checkpoint(
         self,

@@ -60,6 +60,7 @@ class Grant(Struct, eq=False, gc=False):
     moving: bool = False
     rests_until: float = 0.0  # It is not moved again, unasked, before this.
     failed_moves: int = 0
+    was_sent: bool = False  # The user has moved it, and so may want it to span machines.
     borrowed: bool = False  # It shares the nodes of parents that wait, and never moves.
 
     @property

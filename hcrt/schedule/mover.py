@@ -45,6 +45,7 @@ class Mobility(NamedTuple):
     ends: float
     embedded: bool  # Its ranks count on being neighbours.
     settled_at: float
+    seconds_left: float  # As its loop says, or else as long again as it has run.
 
 
 class Room(NamedTuple):
@@ -98,6 +99,25 @@ class Mover:
                 return Room(space.placement(plan.granted, shape), places, seconds)
         return None
 
+    def gather(self, now: float) -> list[Move]:
+        """Bring each job that had to span machines onto one, if a gain of 5% would repay the move."""
+        space, moves = self._space, []
+        for mobility in self.mobile.values():
+            grant, state = mobility.grant, mobility.state
+            # A loop's first report, of zeros, says nothing yet of what a move would take.
+            if not (state and any(state) and self._spans_machines(grant) and self._can_move(grant)):
+                continue
+            if grant.shape.on or grant.was_sent or space.is_bound(grant.shape) or self._lends(grant):
+                continue
+            if mobility.seconds_left < REST * self.delay(state) or not self._rested(now, mobility):
+                continue
+            places = (self._relocate(grant, self._reach(grant) & each, None, True) for each in space.machines)
+            harm = partial(self._harm, grant.placement)
+            place = min(filter(None, places), key=harm, default=None)
+            if place and not (mobility.embedded and harm(place)[1]):
+                moves += self.start(now, [(grant, place)], "bringing it onto one machine")
+        return moves
+
     def compact(self, now: float) -> list[Move]:
         grants, tasks = self._tasks([mobility.grant for mobility in self.mobile.values()], anywhere=False)
         targets = compaction(self._space.allocator, self._space.free, tasks)
@@ -122,6 +142,7 @@ class Mover:
                 raise Refused(f"job {job} cannot move to {to}: {self._why_not(grant, to)}")
             if placement.held == grant.placement.held or placement.nodes == grant.nodes:
                 raise Refused(f"job {job} is already on {to}; name another subcube")
+        grant.was_sent = True
         return self.start(now, [(grant, placement)], "as asked", asked=True)[0]
 
     def evacuate(self, now: float, drained: NodeSet) -> list[Move]:
@@ -211,6 +232,10 @@ class Mover:
 
     def _can_move(self, grant: Grant) -> bool:
         return len(grant.jobs) == 1 and not grant.moving
+
+    def _lends(self, grant: Grant) -> bool:
+        others = self._space.grants.values()
+        return any(other.borrowed and other.placement.held & grant.placement.held for other in others)
 
     def _has_state(self, grant: Grant) -> bool:
         """Whether a job can move by its state. Its GPUs and its claim on memory could not go along."""

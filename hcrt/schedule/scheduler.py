@@ -102,6 +102,8 @@ class Scheduler:
             dispatcher.dispatch(now)
         if self._loans.kinds:
             self._lend(now)
+        if mover.mobile and self._may_gather():
+            dispatcher.commands += mover.gather(now)
         wake_at = mover.wake_at
         if dispatcher.claims or health.frozen:
             wake_at = min(wake_at, *health.frozen.values(), *(c.deadline for c in dispatcher.claims.values()))
@@ -332,7 +334,8 @@ class Scheduler:
         if (entry := self.run_state.running.get(job)) and not (grant := self._granted[job]).borrowed:
             ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
             settled_at = now if state else (entry.started or 0) + FIRST_REST
-            self.mover.mobile[job] = Mobility(grant, state, ends, embedded, settled_at)
+            left = min(ends - now, now - (entry.started or 0) if seconds_left is None else inf)
+            self.mover.mobile[job] = Mobility(grant, state, ends, embedded, settled_at, left)
             self._changed = True
 
     def pinned(self, job: int) -> None:
@@ -369,6 +372,13 @@ class Scheduler:
         for job in self._jobs.values():
             if job.state == "queued" and job.id not in elsewhere:
                 self._admit(now, job)
+
+    def _may_gather(self) -> bool:
+        """A move frees as many nodes as it takes, so it can delay only a job that needs particular ones."""
+        space, line = self._space, self._queue.line
+        if len(space.machines) == 1 or not (space.free and space.allocator.seeks_subcubes):
+            return False
+        return not line or space.takes_any_nodes(line[-1][2].shape)
 
     def _lend(self, now: float) -> None:
         for kind, placement in self._loans.offers():

@@ -127,6 +127,19 @@ class Machines:
     def mend(self, name):
         self._switch.run("ip", "link", "set", name, "master", "bridge0")
 
+    def delay(self, name, milliseconds):
+        """Delay a machine's link in both directions. It needs vde-switch and vde-wirefilter."""
+        near, far, hub = f"{name}-near", f"{name}-far", shlex.quote(str(self.ssh.with_name(f"{name}-hub")))
+        steps = [
+            f"ip link add {name}-bridge up type bridge",
+            *(f"ip tuntap add {tap} mode tap" for tap in (near, far)),
+            *(f"ip link set {end} up master {name}-bridge" for end in (name, near)),
+            f"ip link set {far} up master bridge0",
+            f"vde_switch --daemon --hub --tap {near} --sock {hub}",
+            f'setsid -f sh -c "sleep infinity | wirefilter -v {hub}:tap://{far} -d {milliseconds}"',
+        ]
+        self._switch.run("sh", "-c", f"({' && '.join(steps)}) </dev/null >/dev/null")
+
     def bytes_sent(self, name):
         lines = Path(f"/proc/{self[name].pid}/net/dev").read_text().splitlines()
         return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")

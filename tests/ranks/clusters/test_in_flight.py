@@ -169,3 +169,17 @@ def test_a_far_rank_writes_its_own_checkpoint_if_it_can(cube, machines, reachabl
     assert job.rank_results() == [(True, True)] * 2
     assert (machines.bytes_sent("beta") - sent < 8 << 20) == reachable
     until(lambda: not any(folders.iterdir()))
+
+
+def test_a_job_that_had_to_span_machines_is_brought_onto_one(cube, tmp_path):
+    others = [cube.options(ranks=3, on=half).run(["sleep", "60"]) for half in ("0**", "1**")]
+    job = cube.options(ranks=2).submit(add_up, tmp_path / "stop", False)
+    try:
+        assert {node[0] for node in running(cube, job)["nodes"]} == {"0", "1"}
+        others[0].kill()
+        until(lambda: record(cube, job)["migrations"])
+        assert {node[0] for node in record(cube, job)["nodes"]} == {"0"}
+    finally:
+        (tmp_path / "stop").touch()
+        others[1].kill()
+    assert all(total == sum(range(steps)) for steps, total in job.rank_results())

@@ -287,3 +287,41 @@ def test_a_drained_node_is_left_as_soon_as_there_is_room_and_before_the_queue():
     bench.land()
     assert 0 not in bench.run_state.jobs[job].nodes
     assert bench.state(waiting) == "queued"
+
+
+def with_room_to_gather(allocator="auto", state_bytes=1000, seconds_left=60, age=0):
+    """Return a bench on which a job spans two machines, and one of those has just made room for it."""
+    bench = Bench(machines=2, allocator=allocator)
+    first, _ = bench.start(3), bench.start(3)
+    job = bench.start(2)
+    bench.now = age
+    bench.core.movable(bench.now, job, LoopState(state_bytes, 0.001), seconds_left)
+    assert (bench.plan(), bench.moves) == ([], [])
+    bench.finish(first)
+    return bench, job
+
+
+@pytest.mark.parametrize("time", [{"seconds_left": 60}, {"seconds_left": None, "age": 60}])
+def test_a_job_that_had_to_span_machines_is_brought_onto_one(time):
+    bench, job = with_room_to_gather(**time)
+    assert [move.by_state for move in bench.moves] == [True]
+    bench.land()
+    assert len({bench.sites[node].machine for node in bench.run_state.jobs[job].nodes}) == 1
+
+
+@pytest.mark.parametrize(
+    "case", [{"seconds_left": 0.5}, {"seconds_left": None}, {"state_bytes": 10**9}, {"allocator": "flat"}]
+)
+def test_a_job_goes_on_spanning_machines_where_a_move_would_not_pay(case):
+    assert with_room_to_gather(**case)[0].moves == []
+
+
+def test_a_job_that_the_user_has_put_on_two_machines_stays_there():
+    bench = Bench(machines=2)
+    placed, moved = bench.start_on("*11", state_bytes=1000, seconds_left=60), bench.start(2)
+    bench.core.movable(0.0, moved, LoopState(1000, 0.001), 600)
+    bench.moves.append(bench.core.migrate(0.0, moved, "*10"))
+    bench.land()
+    bench.now = 10
+    bench.core.movable(bench.now, placed, LoopState(1000, 0.001), 600)
+    assert (bench.plan(), bench.moves) == ([], [])
