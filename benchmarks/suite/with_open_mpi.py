@@ -58,19 +58,19 @@ def lammps(contender, sizes, cells, steps):
 
 
 def sweep(contender):
-    sizes = [1, 2, 3, 4] * scaled(4 if contender == "mpirun" else 25)  # A loop has no start to spread.
+    sizes = [1, 2, 3, 4] * scaled({"hcrt": 25, "tuned mpirun": 8}.get(contender, 3))  # A loop has no start to spread.
     return len(sizes) / lammps(contender, sizes, cells=4, steps=50)
 
 
 def long(contender):
-    return 60 / lammps(contender, [min(CORES, 4)], cells=12, steps=scaled(10_000))
+    return 60 / lammps(contender, [min(CORES, 4)], cells=12, steps=scaled(4000))
 
 
 def functions(contender):
     """The time to start a cube or a pool is left out."""
     library = os.environ.setdefault("MPI4PY_LIBMPI", "libmpi.so.40")
     folder = Path(library).parent.parent / "bin" if "/" in library else Path("/usr/bin")
-    numbers = range(scaled(20 if contender == "tuned mpirun" else 200))
+    numbers = range(scaled(10 if contender == "tuned mpirun" else 2000))
     if contender == "tuned mpirun":
         launcher = folder / ("mpirun" if "/" in library else "mpirun.openmpi")
         words = [[sys.executable, "-c", TOTAL, str(number)] for number in numbers]
