@@ -58,7 +58,9 @@ def lammps(contender, sizes, cells, steps):
 
 
 def sweep(contender):
-    sizes = [1, 2, 3, 4] * scaled({"hcrt": 25, "tuned mpirun": 8}.get(contender, 3))  # A loop has no start to spread.
+    sizes = [1, 2, 3, 4] * scaled(
+        {"hcrt": 25, "tuned mpirun": 8}.get(contender, 3)
+    )  # A loop has no start to spread.
     return len(sizes) / lammps(contender, sizes, cells=4, steps=50)
 
 

@@ -65,6 +65,7 @@ class PmixService:
             "PMIX_SECURITY_MODE": "native",
             "PMIX_GDS_MODULE": "hash",
             "PMIX_MCA_gds": "hash",
+            "PMIX_MCA_psec": "native",
             **{f"PMIX_SERVER_URI{version}": self._address for version in _URI_VERSIONS},
         }
 

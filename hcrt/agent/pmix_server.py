@@ -32,7 +32,7 @@ _NEEDED = [re.compile(rf"/lib{name}[-.][^/]*$") for name in ("event_core", "even
 _SETTINGS = {
     "PMIX_MCA_gds": "hash",  # The others keep files in shared memory, and take longer to start.
     "PMIX_MCA_preg": "native",  # The others' maps of ranks may be no strings.
-    "PMIX_MCA_psec": "native",
+    "PMIX_MCA_psec": "native",  # `munge` would need its daemon.
 }
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # A sweep would otherwise use up the ports, in TIME_WAIT.
 

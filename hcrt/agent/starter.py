@@ -148,7 +148,7 @@ class Starter:
             "MPI_LOCALRANKID": str(machines[:rank].count(machines[rank])),
         }
         if not world:
-            env |= openmpi.singleton_variables(plan.world)
+            env |= openmpi.singleton_variables(plan.world) | env
             return
         choose_protocol(env)
         env |= {"PMI_FD": str(WORKER_FDS.pmi), **world.variables(rank, env)}

@@ -35,20 +35,27 @@ LOOPBACK_NETWORK = {
 }
 
 _OF_LAUNCHERS = re.compile(
-    r"PMI_|PMIX_(?!INSTALL_PREFIX|PREFIX)|HYDI_|MPI_LOCAL|MPIR_CVAR_(CH3_INTERFACE_HOST|PMI_VERSION=1)"
+    r"PMI_|PMIX_(?!INSTALL_PREFIX|PREFIX|MCA_)|HYDI_|MPI_LOCAL|MPIR_CVAR_(CH3_INTERFACE_HOST|PMI_VERSION=1)"
     r"|OMPI_(COMM_WORLD_|WORLD_|UNIVERSE_|APP_CTX_|NUM_APP_|FIRST_|FILE_LOCATION|COMMAND|ARGV|TOOL_NAME)"
-    r"|OMPI_MCA_(ess|orte_|pmix=|schizo|num_procs|initial_wdir|mpi_oversubscribe|\w+_backing_directory=/dev/shm/hcrt)"
     r"|PRTE_LAUNCHED|OPAL_(USER|SYS)_PARAMS_GIVEN"
     r"|SLURM_(STEP_|STEPID|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|CPU_BIND|SRUN_COMM_|PTY_|PMI)"
     r"|HCRT_(CUBE|JOB|RANK|SIZE|ATTEMPT|NODES|RESUMED)="
+)
+# Inside a launch of Open MPI's, or a job, these are the launch's. Elsewhere they are the user's own settings.
+_OF_OPEN_MPI = re.compile(
+    r"PMIX_MCA_|OMPI_MCA_(ess|orte_|pmix=|schizo|num_procs|initial_wdir|mpi_oversubscribe"
+    r"|\w+_backing_directory=/dev/shm/hcrt)"
 )
 _MPI_COMMAND = re.compile(r"mpi(run|exec|cc|CC|cxx|c\+\+|fort|f77|f90)")
 
 
 def ties_to_launch(name: str, value: str) -> bool:
     """Whether a variable comes from whatever launched this process, and would mislead a new MPI world."""
-    is_tuning = "HCRT_JOB" in os.environ and value == (OPEN_MPI_TRANSPORTS | OPEN_MPI_SHORTCUTS).get(name)
-    return is_tuning or bool(_OF_LAUNCHERS.match(f"{name}={value}"))
+    entry, in_job = f"{name}={value}", "HCRT_JOB" in os.environ
+    if in_job and value == (OPEN_MPI_TRANSPORTS | OPEN_MPI_SHORTCUTS).get(name):
+        return True
+    is_launched = in_job or "PMIX_RANK" in os.environ
+    return bool(_OF_LAUNCHERS.match(entry) or (is_launched and _OF_OPEN_MPI.match(entry)))
 
 
 def own_environment() -> dict[str, str]:

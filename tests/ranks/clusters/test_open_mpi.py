@@ -123,6 +123,20 @@ def test_the_users_settings_win_and_a_gpu_job_keeps_the_defaults(cube, tmp_path)
     assert transports(CUDA_VISIBLE_DEVICES="0") == []
 
 
+def test_a_one_rank_job_may_call_mpirun_itself(cube, ring, version):
+    job = cube.run(["sh", "-c", f"{ring} && {' '.join(mpirun(version))} 2 {ring}"])
+    assert job.result().stdout == "1 ranks, sum 1\n2 ranks, sum 3\n"
+
+
+def test_a_sites_own_settings_reach_the_job(ring, monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_orte_base_help_aggregate", "0")
+    monkeypatch.setenv("PMIX_MCA_psec", "^native")
+    monkeypatch.setenv("MPIR_CVAR_PMI_VERSION", "2")
+    with hcrt.Cube(2) as own:
+        job = own.options(ranks=2).run(["sh", "-c", f"echo $OMPI_MCA_orte_base_help_aggregate; {ring}"])
+        assert sorted(job.result().stdout.splitlines()) == ["0", "0", "2 ranks, sum 3"]
+
+
 def test_a_stray_connection_to_a_jobs_port_does_no_harm(cube, ring, tmp_path):
     script = f'echo "$PMIX_SERVER_URI4" >new; mv new uri; while [ ! -e go ]; do sleep 0.01; done; {ring}'
     job = cube.options(ranks=2, cwd=tmp_path).run(["sh", "-c", script.replace("new", "new$PMIX_RANK")])

@@ -19,6 +19,7 @@ from hcrt.schedule.records import Moved
 from tests.helpers.cubes import by_value, running, until, world
 from tests.helpers.moves import TIMEOUT, Stage, await_file
 from tests.helpers.paths import DATA
+from tests.helpers.program import BIN
 
 by_value(__name__)
 
@@ -115,6 +116,7 @@ def test_short_jobs_end_at_any_point_of_their_moves(stage):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")
+@pytest.mark.skipif(not (BIN / "hydra_pmi_proxy").exists(), reason="it binds with the mpiexec of MPICH")
 def test_cpu_binding_follows_and_a_dead_target_costs_the_job_nothing(tmp_path):
     def bindings(pid):
         family = [psutil.Process(pid), *psutil.Process(pid).children()]
