@@ -112,10 +112,12 @@ class OwnModule(Module):
 
     def handle(self, command: Message, blobs: Sequence[Blob]) -> None:
         match command:
-            case Batch() if command.shares:
-                self._shares.fetch(command.shares, lambda held: self._start(command, held))
             case Batch():
-                self._start(command, ())
+                self._batches.begin(command.count)  # At once, so that a `Recall` finds its jobs.
+                if command.shares:
+                    self._shares.fetch(command.shares, lambda held: self._start(command, held))
+                else:
+                    self._start(command, ())
             case Recall():
                 self._batches.look(recalled=True)
             case Terminate():
@@ -191,7 +193,6 @@ class OwnModule(Module):
 
     def _start(self, batch: Batch, shares: Sequence[Blob]) -> None:
         if not self._terminated:
-            self._batches.begin(batch.count)
             self._channel.send(batch, shares)
 
     def _handle_worker(self, event: Message, blobs: Sequence[Blob]) -> None:

@@ -1,6 +1,7 @@
 """Seeded runs of the host's state machine, with cancels, moves, stalls and deaths at any point."""
 
 import contextlib
+import re
 from collections import Counter
 
 import pytest
@@ -70,7 +71,8 @@ def fill(world, failing):
         world.after(at, world.in_host, burst)
         for action in (cancel, migrate, migrate, compact):
             world.after(at + random.choice((0.01, 0.1, 2)) * random.random(), world.in_host, action)
-    world.after(12 * random.random(), stall)
+        if random.random() < 0.25:
+            world.after(at + random.choice((0.1, 3)) * random.random(), stall)
 
 
 def finish(world):
@@ -91,7 +93,7 @@ def finish(world):
 def test_without_a_fault_no_job_runs_twice_or_is_wrongly_timed_out():
     seen = Counter()
     for seed in SEEDS:
-        world = World(seed, SETBACKS, machines=1 + seed % 2)
+        world = World(seed, SETBACKS if seed % 3 else {}, machines=1 + seed % 2)
         fill(world, failing=False)
         finish(world)
         for job in world.run_state.jobs.values():
@@ -103,6 +105,8 @@ def test_without_a_fault_no_job_runs_twice_or_is_wrongly_timed_out():
             seen[job.state] += 1
         seen.update(map(type, world.records))
         assert Requeued not in seen, seed
+        reasons = [record.reason for record in world.records if type(record) is Stayed]
+        assert seed % 3 or not [why for why in reasons if re.search(r" in (time|\d+ s)", why)], seed
     assert all(seen[kind] > 10 for kind in ("cancelled", "timeout", Moved, Stayed, Checkpointed)), seen
 
 
