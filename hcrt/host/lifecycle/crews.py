@@ -44,6 +44,7 @@ class Crew:
         # The run or the move that gets its messages, with the rank that each is from.
         self.owner: Callable[[Crew, int, ModuleMessage, Sequence[Blob]], None] | None = None
         self.used = False  # It has finished a job.
+        self.is_first_batch = True
         self.idle_since = 0.0
         self.terminated = False
         self.present = {node: rank for rank, node in enumerate(nodes)}  # The workers that have not gone.
@@ -90,6 +91,8 @@ class Crews:
         self._warm: dict[Key, Crew] = {}  # Oldest first.
         self._warm_on: defaultdict[int, dict[Key, Crew]] = defaultdict(dict)  # By node, oldest first.
         self._warm_grants: Counter[tuple[int, ...]] = Counter()
+        # By nodes: what the last crew there was for, if it spanned machines and served only one batch.
+        self._short_lived: dict[tuple[int, ...], Key] = {}
 
     def assign(
         self,
@@ -107,10 +110,15 @@ class Crews:
             if crew := self._warm.get(key):
                 self._unshelve(crew)
                 crew.counted.clear()
+                crew.is_first_batch = not crew.used
         if options.gpus or not crew:
             crew = self._equip(crew, first, nodes, gpus, resumes, key)
         if is_command:
             return crew, 1
+        if key and self._short_lived.get(nodes) == key and not (options.gpus or self._core.stopping):
+            # MPI takes longest to start across machines, so the next job's crew starts while this job runs.
+            jobs, spare = jobs[:1], self._start(first, nodes, gpus, False, key, ())
+            self._shelve(spare, key)
         count = size = 0
         for job in jobs:
             if count and (size >= LARGE or resumes or job.checkpoint is not None or not crew.key):
@@ -124,16 +132,23 @@ class Crews:
         """Take back a crew that its owner is done with. It stays warm, unless there is a reason why not."""
         crew.owner = None
         self._core.commands.append(DropArguments(crew.id))
+        if crew.key and self._short_lived:
+            self._short_lived.pop(crew.key[0], None)
+        if crew.key and unfit and crew.used and crew.is_first_batch and len(self._machines(crew)) > 1:
+            self._short_lived[crew.key[0]] = crew.key
         if crew.terminated or not crew.present:
             return
         if unfit or not crew.key or crew.key in self._warm or self._core.stopping:
             crew.terminate(unfit or "it is not needed again", 0)
-            return
-        self._warm[crew.key], crew.idle_since = crew, self._core.steady
-        self._warm_grants[crew.key[0]] += 1
-        self._core.scheduler.warm.add(crew.key[0])
+        else:
+            self._shelve(crew, crew.key)
+
+    def _shelve(self, crew: Crew, key: Key) -> None:
+        self._warm[key], crew.idle_since = crew, self._core.steady
+        self._warm_grants[key[0]] += 1
+        self._core.scheduler.warm.add(key[0])
         for node in crew.nodes:
-            self._warm_on[node][crew.key] = crew
+            self._warm_on[node][key] = crew
         for node in crew.nodes:
             if len(self._warm_on[node]) > WARM_CREWS_PER_NODE:
                 self._retire(next(iter(self._warm_on[node].values())), "its node has too many warm crews")
@@ -142,7 +157,7 @@ class Crews:
         """Retire the crews that have been idle for so long: all, or those on the machine of a node."""
         since = self._core.steady - idle
         for crew in list(itertools.takewhile(lambda crew: crew.idle_since <= since, self._warm.values())):
-            if beside is None or self._sites[beside].machine == self._sites[crew.nodes[0]].machine:
+            if beside is None or self._sites[beside].machine in self._machines(crew):
                 self._retire(crew, why)
 
     def handle(self, node: int, message: ModuleMessage, blobs: Sequence[Blob]) -> None:
@@ -234,7 +249,10 @@ class Crews:
 
     def most_on_a_machine(self, crew: Crew) -> int:
         """Return the largest number of a crew's ranks that share a machine."""
-        return max(Counter(self._sites[node].machine for node in crew.nodes).values())
+        return max(self._machines(crew).values())
+
+    def _machines(self, crew: Crew) -> Counter[str]:
+        return Counter(self._sites[node].machine for node in crew.nodes)
 
     def _clear_gpus(self, wanted: GpuUse, chosen: Crew | None) -> list[int]:
         """Retire the idle crews that a job's GPUs have no room for, and return all that it must wait for."""

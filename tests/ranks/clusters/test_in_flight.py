@@ -90,6 +90,15 @@ def test_a_network_that_hides_messages_gets_a_new_crew_for_each_job(cube):
     assert len({tuple(job.rank_results()) for job in jobs}) == 3
 
 
+def test_there_the_next_crew_starts_while_a_job_runs(cube, machines):
+    two = cube.options(ranks=2, on="*01", env=HIDING)
+    two.submit(os.getpid).result()
+    before = set(machines["alpha"].processes())
+    used = two.submit(os.getpid).result()
+    ahead = until(lambda: set(machines["alpha"].processes()) - before - {used})
+    assert two.submit(os.getpid).result() in ahead
+
+
 def add_up(stop, in_flight):
     """Each rank adds what its neighbour sends, in the same step or, with `in_flight`, in the next."""
 
