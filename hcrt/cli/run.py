@@ -1,6 +1,7 @@
 """`hcrt run` and `hcrt resume`."""
 
 import gc
+import os
 import shlex
 import sys
 import time
@@ -217,7 +218,8 @@ def _finish(rundir: RunDirectory, settings: Settings, joined: int | None, stop_a
 
 
 def _progress(rundir: RunDirectory) -> Progress:
-    if not sys.stdout.isatty():
+    # Open MPI's mpirun gives its processes a terminal even when its own output goes to a file.
+    if not sys.stdout.isatty() or "OMPI_COMM_WORLD_SIZE" in os.environ:
         return Progress(rundir)
     from hcrt.cli.bar import Bar
 

@@ -56,6 +56,9 @@ class FolderMeeting(Meeting):
             self._await(f"listening-{agent}" for agent in self._agents)
             self._presence.connect(f"\0{self._name}")
             self._presence.recv(1)
+        except ConnectionResetError:
+            if len(self._agents) == 1:  # The only agent has ended, and may have been killed.
+                self._remove()
         except (OSError, SystemExit):
             pass
         return False

@@ -46,7 +46,7 @@ def test_any_launcher_starts_hcrt_on_any_library(shell, launcher, library):
     before = mpirun(launcher) if launcher else (BIN / "mpiexec", "-n")
     (temporary := shell.path / "tmp").mkdir()
     env = {"TMPDIR": str(temporary), **(as_hcrts_library(library) if library else {"MPI4PY_LIBMPI": MPICH})}
-    shell.hcrt("run", "jobs.toml", before=(*before, "4"), env=env)
+    assert "\x1b" not in shell.hcrt("run", "jobs.toml", before=(*before, "4"), env=env).stdout
     assert len(shell.json("nodes")) == 3
     assert shell.json("export")[0]["result"] == {"sum": 42}
     assert not list(temporary.glob(".hcrt*"))
