@@ -23,7 +23,8 @@ from unittest.mock import patch
 import mpi4py
 
 with patch.object(mpi4py.rc, "initialize", False):
-    from hcrt.agent.agent import convene
+    from hcrt.agent.agenda import Agenda
+    from hcrt.agent.startup import convene
     from hcrt.host.host import Host
     from hcrt.host.recorder import Recorder
     from hcrt.node.node import Node
@@ -32,6 +33,7 @@ with patch.object(mpi4py.rc, "initialize", False):
     from hcrt.store.rundir import RunDirectory
     from hcrt.topology.network import parse_network
     from hcrt.wire import pmi
+    from hcrt.wire.agent import Generation
     from hcrt.wire.channel import Channel, encode
     from hcrt.wire.control import BarrierIn
     from hcrt.wire.loop import Timer
@@ -40,6 +42,7 @@ with patch.object(mpi4py.rc, "initialize", False):
 
 ADDRESS_BYTES = 50  # What each rank puts at a PMI barrier, before it is written in hex.
 LATENCY = 0.001
+GENERATION = Generation("world", 0, 0.0, can_end=False, awaits_machines=False)
 
 
 class Tally(Counter):
@@ -84,7 +87,7 @@ def count_start(machines, each):
     first, agents = processes[0], processes[:1]
     nothing = "." + base64.b64encode(zlib.compress(encode(None))).decode()
     launcher._store |= {f"3-{1 + at * each}.0": nothing for at in range(machines)}  # As they will put it.
-    convene(first, SimpleNamespace(receive=lambda: [Settings("run", size - 1)]))
+    convene(first, Agenda(Settings("run", size - 1), first.seats(size), GENERATION, {}))
     launcher._store["last-3.0"] = launcher._store["agent-0.0"]  # The other processes need not wait.
     for process in processes[1:]:
         if process.await_role():
@@ -164,8 +167,9 @@ class Cube:
         for process in self.processes[1:]:
             own = copy.copy(roster)
             own.rank = process.rank
-            Node(process, process, own, process.agent_socket())
-        Host(self.processes[HOST], self.processes[HOST], roster, Settings("run"), recorder)
+            Node(process, process, own, process.agent_socket(), GENERATION, 1.0, [], {})
+        host, listener = self.processes[HOST], SimpleNamespace(fileno=lambda: "clients")
+        Host(host, host, roster, Settings("run"), recorder, listener, host.agent_socket(), GENERATION, {})
 
     def schedule(self, seconds, process, timer):
         if (at := round(self.now + seconds, 4)) not in self._due:

@@ -6,6 +6,7 @@
 # HCRT_DIR names the run directory, which every machine that may run this script must see.
 #SBATCH --job-name=hcrt
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 set -u
 # A job that outlasts an allocation and has no checkpoints would otherwise start over for ever.

@@ -1,4 +1,5 @@
 """What a client or a launcher starts. Its argument is the owner's socket: a descriptor's number, or a path.
+For agents that are to join a live launch, it is the folder of their rendezvous.
 
 Of a launcher's processes on one machine, the first becomes the agent. The others import next to nothing.
 """
@@ -14,7 +15,7 @@ signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Hydra's notice that a process h
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
 meeting = open_meeting(keep=[int(sys.argv[1])] if sys.argv[1].isdecimal() else [])
 if meeting.rank == 0 or meeting.await_role():
-    from hcrt.agent.agent import run
+    from hcrt.agent.startup import run
 
     run(meeting, sys.argv[1])
 os._exit(0)

@@ -1,293 +1,247 @@
-"""An agent's life: it meets the others, forks its ranks, serves them, and ends whatever is left of them."""
+"""An agent's life: it takes part in one MPI world after another, while its workers run on."""
 
 import contextlib
-import itertools
 import logging
 import os
-import shutil
 import signal
-import socket
+import threading
 import time
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
 
-import msgspec
-
-from hcrt.agent import openmpi
-from hcrt.agent.cube import LocalRanks
-from hcrt.agent.members import gather_members
-from hcrt.agent.shares import ShareStore
+from hcrt.agent.agenda import Agenda
+from hcrt.agent.follower import PATIENCE, Follower
+from hcrt.agent.leader import Leader
+from hcrt.agent.ownership import Ownership
+from hcrt.agent.recruiter import Recruiter
+from hcrt.agent.rendezvous import Rendezvous, RendezvousMeeting, WorldFailed, machine_of
+from hcrt.agent.residents import Residents
+from hcrt.agent.resizer import Resizer
+from hcrt.agent.spawner import Spawner
 from hcrt.agent.starter import Starter
 from hcrt.agent.template import Template
 from hcrt.agent.workers import Workers
-from hcrt.agent.world import choose_protocol
-from hcrt.errors import Refused
-from hcrt.ranks.meeting import Meeting, Seat
-from hcrt.store.rundir import RunDirectory
-from hcrt.topology.network import parse_network
+from hcrt.ranks.meeting import Meeting
 from hcrt.wire import descendants, inheritance, system
-from hcrt.wire.agent import (
-    HOST_LOST,
-    READY,
-    Claim,
-    Fetch,
-    Keep,
-    Measure,
-    Preload,
-    RankDown,
-    Rejoin,
-    Signal,
-    Verdict,
-)
+from hcrt.wire.agent import HOST_LOST, READY, STOPPED, Leave, Preload, Suspend, Verdict
 from hcrt.wire.blob import Blob
-from hcrt.wire.channel import Channel, encode
-from hcrt.wire.control import BarrierOut, Detach, Drop, Forget, Spawn, Terminate
-from hcrt.wire.environment import GPU_VARIABLES, own_environment, ties_to_launch, with_job_defaults
+from hcrt.wire.environment import own_environment, with_job_defaults
 from hcrt.wire.loop import Loop
-from hcrt.wire.mpi import mpi_library
-from hcrt.wire.pmi import new_world_name
-from hcrt.wire.requests import Message, Settings, Stop
-from hcrt.wire.roster import HOST, Roster
+from hcrt.wire.requests import Message, Resize, Stop
+from hcrt.wire.roster import Place
 
 log = logging.getLogger(__name__)
 
 _EXIT_TIMEOUT = 5.0  # For killed workers to go.
 _CHANGES = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
-_MEETING_CHECK_PERIOD = 1.0
-_UNKNOWN_LAUNCHER = (
-    "the launcher has started separate processes, and told them nothing of each other: "
-    "name the mpiexec of MPICH or of Open MPI in HCRT_MPIEXEC, or leave that unset"
+_FENCE = (
+    0.75  # An agent that is cut off stops its workers after this share of the time that it is waited for.
 )
-_NO_OWNER = (
-    "hcrt: the launcher's first process is on {}, and finds no client there: "
-    "name the client's machine first, or start hcrt on the first machine of the allocation, as sbatch does"
-)
-
-
-class _Agenda(msgspec.Struct):
-    """What the first agent tells the others."""
-
-    settings: Settings
-    seats: list[Seat]
-    world: str
-    env: dict[bytes, bytes]  # What the launcher has not passed on.
-
-
-def run(meeting: Meeting, address: str) -> None:
-    owner = _reach_owner(address) if meeting.rank == 0 else None
-    agenda = convene(meeting, owner)
-    verdict = ""
-    if agenda:
-        os.environb.update(agenda.env)
-        _start_logging(agenda.settings, is_first=owner is not None)
-        try:
-            if not (meeting.has_launcher or address.isdecimal()):
-                raise Refused(_UNKNOWN_LAUNCHER)
-            verdict = Agent(meeting, owner, agenda).run()
-        except Refused as error:
-            verdict = str(error)
-        except Exception:
-            log.exception("the agent has failed")
-            verdict = HOST_LOST
-    if owner:
-        try:
-            owner.send(Verdict(verdict))
-            is_read = verdict == HOST_LOST  # The owner quotes the log, and then deletes the run itself.
-        except OSError:
-            is_read = False
-        if agenda and agenda.settings.temporary and not is_read:
-            shutil.rmtree(agenda.settings.dir, ignore_errors=True)
-        if meeting.has_launcher and address.isdecimal():  # The user's own, which may end the owner too.
-            with contextlib.suppress(EOFError):
-                owner.receive()
-    meeting.close(in_order=verdict != HOST_LOST)
-
-
-def _reach_owner(address: str) -> Channel | None:
-    if address.isdecimal():
-        return Channel(socket.socket(fileno=int(address)), Settings)
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        with RunDirectory(os.path.dirname(address)).socket_address(os.path.basename(address)) as short:
-            sock.connect(short)
-    except OSError:
-        logging.error(_NO_OWNER.format(socket.gethostname()))
-        return None
-    return Channel(sock, Settings)
-
-
-def convene(meeting: Meeting, owner: Channel | None) -> _Agenda | None:
-    """Return what the launch is to be, or None if its owner has given up."""
-    agenda = None
-    if owner:
-        with contextlib.suppress(EOFError):
-            settings = owner.receive()[0]
-            seats = meeting.seats(settings.size + 1)
-            seats += [
-                seat for seat, ranks in zip(seats, settings.ranks, strict=False) for _ in range(ranks - 1)
-            ]
-            agenda = _Agenda(settings, seats, new_world_name(), _unforwarded_environment())
-    if meeting.rank == 0:
-        firsts = (
-            {seat.machine: rank for rank, seat in reversed(list(enumerate(agenda.seats)))} if agenda else {}
-        )
-        meeting.appoint(sorted(firsts.values()) or [0])
-    return msgspec.msgpack.decode(meeting.allgather(encode(agenda))[0], type=_Agenda | None)
-
-
-def _unforwarded_environment() -> dict[bytes, bytes]:
-    """Unlike other launchers, Open MPI's starts processes on other machines without the user's variables."""
-    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
-        return {}
-    env = own_environment().items()
-    return {os.fsencode(name): os.fsencode(value) for name, value in env if name not in GPU_VARIABLES}
-
-
-def _start_logging(settings: Settings, is_first: bool) -> None:
-    """The other machines may not see the run directory, so their lines go through the launcher."""
-    logging.basicConfig(
-        filename=RunDirectory(settings.dir).launch_log if is_first else None,
-        level=settings.log_level,
-        format=f"%(asctime)s {socket.gethostname()} %(process)d %(levelname)s %(name)s: %(message)s",
-        errors="backslashreplace",
-    )
-    logging.raiseExceptions = False  # A full disk is reported once, by the host.
+# The launch is given up after this many worlds in a row that have not lasted, or hosts that have failed.
+_MOST_BRIEF_WORLDS, _BRIEF, _MOST_FAILURES = 20, 1.0, 3
 
 
 class Agent:
-    def __init__(self, meeting: Meeting, owner: Channel | None, agenda: _Agenda) -> None:
-        settings, seats = agenda.settings, agenda.seats
+    def __init__(
+        self, meeting: Meeting, rendezvous: Rendezvous, agenda: Agenda, ownership: Ownership | None
+    ) -> None:
+        """`meeting` serves if the agents have no rendezvous. The first agent has the `ownership`."""
+        settings = agenda.settings
         self._meeting = meeting
-        self._owner = owner
-        self._agenda = agenda
+        self._rendezvous = rendezvous
+        self._ownership = ownership
+        self._settings = settings
         self._loop = loop = Loop()
-        self._verdict = ""
-        self._is_ready = False
-        self._env = own_environment()
-        preload = Preload(settings.preload, settings.path, agenda.world)
+        self._verdict = self._stopping = ""
+        self._was_ready = self._is_suspended = self._is_watching = False
+        self._brief_worlds = self._failures = 0
+        self._launch_env, self._env = dict(os.environb), own_environment()
+        preload = Preload(settings.preload, settings.path, agenda.generation.world)
         self._template = Template(loop, with_job_defaults(self._env), preload)
-        if len(seats) - 1 != settings.size:
-            raise Refused(
-                f"the launcher has started {len(seats)} ranks for {settings.size} nodes: leave out -n"
-            )
-        members = gather_members(meeting, seats)
-        self._roster = roster = Roster(parse_network(settings.topology, settings.size), members, meeting.rank)
-        self._local = [rank for rank, seat in enumerate(seats) if seat.machine == seats[meeting.rank].machine]
-        self._nodes = {roster.nodes[rank] for rank in self._local if rank != HOST}  # Those that live.
-        numbers = dict(zip(dict.fromkeys(seat.machine for seat in seats), itertools.count()))
-        machines = [numbers[seat.machine] for seat in seats]
-        self._ranks = LocalRanks(loop, meeting, agenda.world, machines, self._handle, self._on_stopped)
-        self._shares = ShareStore(self._send)
         inheritance.allow_all_descriptors()
-        starter = Starter(roster, settings, self._env, self._template)
-        self._workers = Workers(
-            loop, starter, self._template, self._nodes, roster.cpus, self._own_children, self._send
-        )
+        self._spawner = Spawner()
+        self._workers = Workers(loop, self._template, self._own_children, self._send)
+        self._recruiter = Recruiter(settings, self._env)
+        self._residents: Residents | None = None  # The latest.
+        self._left: dict[Place, bytes] = {}  # What nodes have left for their successors.
+        self._leader = self._resizer = None
+        if ownership:
+            self._leader = Leader(rendezvous, agenda, self._recruiter)
+            self._resizer = Resizer(self._leader, self._recruiter, rendezvous, self._open, self._tell_host)
+        self._role = self._leader or (Follower(rendezvous, agenda) if rendezvous.is_open else None)
+        self._agenda = agenda
 
     def run(self) -> str:
         """Return the last verdict on the launch, once nothing of it is left on this machine."""
         system.adopt_orphans()
         self._loop.on_signals([signal.SIGCHLD, signal.SIGTERM, signal.SIGINT], self._on_signal)
-        if self._owner:
-            self._loop.watch(self._owner.socket.fileno(), self._on_owner_gone)
-        if len(self._local) < len(self._agenda.seats):
-            self._loop.every(_MEETING_CHECK_PERIOD, self._check_meeting)
+        if self._ownership:
+            self._loop.watch(self._ownership.owner.socket.fileno(), self._hear_owner)
+        if self._rendezvous.is_open:
+            self._open()
+        elif not self._agenda.generation.can_end:
+            self._loop.every(self._settings.beat, self._check_meeting)
         try:
-            self._fork_ranks()
-            self._loop.run(until=lambda: self._verdict or not self._ranks.pids)
+            if not (self._role and self._agenda.generation.can_end):
+                self._take_part(self._agenda, self._meeting)
+                return self._verdict or HOST_LOST
+            while not self._verdict and (agenda := self._role.next_world(self._wait)):
+                self._take_part(agenda, self._meeting_for(agenda))
+            return self._verdict or STOPPED
         finally:
             self._end_everything()
-        return self._verdict
 
-    def _fork_ranks(self) -> None:
-        agenda, error, library = self._agenda, "", ""
-        try:
-            from hcrt.ranks import start
+    def _meeting_for(self, agenda: Agenda) -> Meeting:
+        if len(agenda.agents) == 1:
+            return Meeting()
+        timeout, owner = self._settings.silence, []
+        if not self._was_ready:  # A preload may take long, and the owner may not want to wait.
+            timeout, owner = timeout * PATIENCE, [self._ownership.owner.socket] if self._ownership else []
+        return RendezvousMeeting(self._rendezvous, agenda.generation.number, agenda.agents, timeout, owner)
 
-            self._prepare_environment()
-            start.load_mpi(len(self._local), len(agenda.seats))
-            library = mpi_library().name
-        except Refused as refusal:
-            error = str(refusal)
-        if agenda.settings.preload:
-            self._loop.run(until=lambda: self._template.preloaded or self._verdict)
-            error = error or (self._template.preloaded.error if self._template.preloaded else HOST_LOST)
-        answers = self._meeting.allgather(encode((error.encode(errors="replace"), library)))
-        errors, libraries = zip(*map(msgspec.msgpack.decode, answers), strict=True)
-        if any(errors):
-            raise Refused(max(errors).decode())
-        if len(set(libraries)) > 1:
-            found = " and ".join(sorted(set(libraries)))
-            raise Refused(f"the machines load different MPIs, {found}: name one for all in MPI4PY_LIBMPI")
-        for rank in self._local:
-            live = partial(start.live, self._roster, rank, agenda.settings, agenda.world)
-            try:
-                self._ranks.fork(rank, self._roster.members[rank].cpus, live)
-            except OSError as failure:
-                log.error("cannot fork %d ranks: %s; see `ulimit -u`", len(self._local), failure.strerror)
-                raise Refused(HOST_LOST) from None
+    def _wait(self, condition: Callable[[], object]) -> bool:
+        self._rendezvous.is_urgent = True
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        self._loop.run(until=lambda: self._verdict or condition())
+        self._rendezvous.is_urgent = False
+        return not self._verdict
 
-    def _prepare_environment(self) -> None:
-        """The cube's ranks form a world of the agent's making, which must not see the launcher's."""
-        env, seats = os.environ, self._agenda.seats
-        for name in [name for name in env if ties_to_launch(name, env[name])]:
-            del env[name]
-        choose_protocol(env)
-        # Its messages pass through the same transports whatever GPUs the jobs have.
-        own = {**env, "CUDA_VISIBLE_DEVICES": ""}
-        env.update(openmpi.tuning(own, len(self._local) == len(seats), oversubscribed=False, uses_mpi=False))
+    def _take_part(self, agenda: Agenda, meeting: Meeting) -> None:
+        """Return once this machine's ranks have left the world, or the launch has its verdict."""
+        os.environb.clear()
+        os.environb.update(self._launch_env)
+        machine, began, last = machine_of(self._rendezvous.own), time.monotonic(), self._residents
+        with contextlib.suppress(WorldFailed):
+            self._residents = residents = Residents(
+                self._loop, agenda, meeting, machine, self._workers, self._left, self._handle
+            )
+            starter = Starter(residents.roster, self._settings, self._env, self._template, self._spawner)
+            residents.take_workers(starter, last)
+            residents.start(self._preload_error(), self._ownership)
+            self._loop.run(until=lambda: self._verdict or residents.is_over or self._is_called())
+        if self._residents is not last and self._residents and not self._verdict:
+            self._verdict = self._residents.verdict
+            if not self._verdict and agenda.generation.can_end:
+                self._residents.leave(lambda: self._verdict)
+                self._verdict = self._verdict or self._residents.verdict
+                self._await(lambda: self._workers.are_all_detached)
+        if self._leader and not self._verdict:
+            self._review(self._leader, self._residents if self._residents is not last else None, began)
 
-    def _handle(self, rank: int, message: Any, blobs: Sequence[Blob]) -> None:
-        node = self._roster.nodes.get(rank, -1)
+    def _is_called(self) -> bool:
+        if self._resizer and (self._resizer.search or self._resizer.planned) and self._leader:
+            return self._leader.is_broken
+        return bool(self._role and self._role.is_called)
+
+    def _review(self, leader: Leader, residents: Residents | None, began: float) -> None:
+        """Decide whether another world is worth trying, and without which machines."""
+        assert self._resizer
+        self._resizer.forget()
+        is_formed = bool(residents and residents.is_formed)
+        leader.unreachable = residents.silent if residents and is_formed else leader.newest
+        self._brief_worlds = self._brief_worlds + 1 if time.monotonic() - began < _BRIEF else 0
+        self._failures += bool(residents and residents.has_failed)
+        if (
+            not self._was_ready
+            or self._brief_worlds >= _MOST_BRIEF_WORLDS
+            or self._failures >= _MOST_FAILURES
+        ):
+            self._verdict = HOST_LOST
+        else:
+            log.info("the cube's MPI world is formed anew, and its jobs run on")
+
+    def _preload_error(self) -> str:
+        template = self._template
+        if self._was_ready or not self._settings.preload:
+            return ""
+        self._loop.run(until=lambda: template.preloaded or self._verdict)
+        return template.preloaded.error if template.preloaded else HOST_LOST
+
+    def _handle(self, message: Verdict | Stop | Suspend | Resize | Leave) -> None:
+        """Take what a rank has to say that outlasts its world."""
         match message:
-            case Spawn():
-                self._workers.spawn(node, message)
-            case Terminate():
-                self._workers.terminate(node, message)
-            case Detach():
-                self._workers.detach(node, message)
-            case Claim():
-                self._workers.claim(node, message)
-            case Forget():
-                self._workers.forget(message)
-            case Measure():
-                self._workers.measure(node, message.crew)
-            case Signal():
-                self._workers.signal(node, message.crew, message.number)
-            case BarrierOut():
-                self._workers.release(node, message)
-            case Rejoin():
-                self._workers.evicted.discard(node)
-            case Keep():
-                self._shares.keep(message.share, blobs[0])
-            case Fetch():
-                self._shares.fetch(node, message.share)
-            case Drop():
-                self._shares.drop(message.share)
-            case Verdict(text) if text != READY:
-                self._verdict = text
-            case Verdict() if not self._is_ready and (rank == HOST or not self._owner):  # All have MPI.
-                self._is_ready = True
-                system.unlink_mpi_memory(self._agenda.world)  # MPICH would only in MPI_Finalize.
-                if self._owner:
+            case Verdict():
+                if self._ownership and not self._was_ready:
                     with contextlib.suppress(OSError):
-                        self._owner.send(message)
+                        self._ownership.owner.send(Verdict(READY))
+                self._was_ready = True
+                self._suspend(False)
+                if self._stopping:
+                    self._tell_host(Stop(self._stopping))
+            case Stop():
+                self._stopping = self._stopping or message.reason
+            case Suspend():
+                self._suspend(message.suspended)
+            case Resize() if self._resizer and self._residents:
+                self._resizer.ask(message, self._residents.roster)
+            case Leave() if self._resizer:
+                self._resizer.carry_out()
+                self._brief_worlds = 0
 
     def _send(self, node: int, message: Message, blobs: Sequence[Blob]) -> None:
-        self._ranks.send(self._roster.ranks[node], message, blobs)
+        if self._residents:
+            self._residents.send(node, message, blobs)
 
     def _tell_host(self, message: Message) -> None:
-        if HOST in self._ranks.pids.values():
-            self._ranks.send(HOST, message)
+        if self._residents:
+            self._residents.tell_host(message)
+
+    def _stop(self, reason: str) -> None:
+        self._stopping = self._stopping or reason
+        self._tell_host(Stop(reason))
+
+    def _suspend(self, suspended: bool) -> None:
+        if suspended != self._is_suspended:
+            self._is_suspended = suspended
+            self._workers.signal_all(signal.SIGSTOP if suspended else signal.SIGCONT)
+
+    def _open(self) -> None:
+        if not self._rendezvous.is_open:
+            self._rendezvous.folder.mkdir(exist_ok=True)
+            self._rendezvous.open()
+        if not self._is_watching:
+            self._is_watching = True
+            self._rendezvous.watch(self._loop, self._settings.beat, self._on_poll)
+            if self._leader:
+                self._loop.every(self._settings.beat, self._on_poll)
+            else:
+                threading.Thread(target=self._fence, name="hcrt fence", daemon=True).start()
+
+    def _on_poll(self) -> None:
+        leader, resizer, residents = self._leader, self._resizer, self._residents
+        if not (leader and resizer):
+            self._verdict = self._verdict or (STOPPED if self._rendezvous.is_over else "")
+        elif residents and residents.is_ready and not residents.is_over:
+            with contextlib.suppress(OSError):
+                resizer.look(residents.roster)
+                if not resizer.search:
+                    leader.turn_away_newcomers(resizer.planned)
+            for machine in leader.machines:
+                self._recruiter.found(machine)
+            for machine in () if self._stopping else leader.missing:
+                self._recruiter.seek(machine)
+
+    def _fence(self) -> None:
+        """Between worlds only the rendezvous ties an agent to its run, and its loop may hang on that."""
+        while True:
+            time.sleep(self._settings.beat)
+            if self._residents and self._residents.is_over:
+                unheard = (time.monotonic() - self._rendezvous.reached) / self._settings.silence
+                self._suspend(unheard > _FENCE)
+                if unheard > PATIENCE:
+                    os._exit(1)  # The kernel kills its workers.
 
     def _own_children(self) -> list[int]:
-        return [*self._ranks.pids, self._template.pid]
+        return [
+            *(self._residents.ranks.pids if self._residents else ()),
+            self._template.pid,
+            *self._recruiter.pids,
+        ]
 
     def _on_signal(self, number: int) -> None:
         if number != signal.SIGCHLD:
-            self._tell_host(Stop(signal.Signals(number).name))
+            self._stop(signal.Signals(number).name)
+            if not self._leader and (not self._residents or self._residents.is_over):
+                self._verdict = self._verdict or STOPPED
             return
         with contextlib.suppress(ChildProcessError):
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | _CHANGES):
@@ -299,49 +253,48 @@ class Agent:
     def _on_child(self, pid: int, status: int, tag: int, usage: tuple[float, int]) -> None:
         if pid == self._template.pid:
             self._template.catch_up()  # To know the workers that it leaves.
-        elif pid not in self._ranks.pids:
-            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-                self._workers.reaped(pid, tag, os.waitstatus_to_exitcode(status), usage)
-        elif (rank := self._ranks.changed(pid, status)) is None:
-            return
-        elif rank == HOST or not self._is_ready:  # The others cannot get through MPI_Init without it.
-            self._verdict = self._verdict or HOST_LOST
-        else:
-            self._nodes.remove(node := self._roster.nodes[rank])
-            self._workers.evict(node)
-            self._tell_host(RankDown(rank, dead=True))
-
-    def _on_stopped(self, rank: int) -> None:
-        """A stopped node's workers must not run beside their jobs' next attempts."""
-        if rank != HOST and HOST in self._local:
-            self._workers.evict(self._roster.nodes[rank])
-            self._tell_host(RankDown(rank, dead=False))
+        elif self._residents and pid in self._residents.ranks.pids:
+            self._residents.changed(pid, status)
+        elif os.WIFEXITED(status) or os.WIFSIGNALED(status):
+            self._recruiter.pids.pop(pid, None)
+            self._workers.reaped(pid, tag, os.waitstatus_to_exitcode(status), usage)
 
     def _check_meeting(self) -> None:
         if self._meeting.is_over():
             self._verdict = self._verdict or HOST_LOST
 
-    def _on_owner_gone(self) -> None:
-        assert self._owner
-        self._loop.unwatch(self._owner.socket.fileno())
-        if self._is_ready:
-            self._tell_host(Stop("its client has gone"))
-        else:
-            self._verdict = HOST_LOST
+    def _hear_owner(self) -> None:
+        assert self._ownership
+        owner = self._ownership.owner
+        try:
+            self._stop(owner.receive()[0].reason)
+        except EOFError:
+            self._loop.unwatch(owner.socket.fileno())
+            self._stop("its client has gone")
+            if not self._was_ready:
+                self._verdict = HOST_LOST
+
+    def _await(self, condition: Callable[[], object]) -> None:
+        deadline, timer = time.monotonic() + _EXIT_TIMEOUT, self._loop.after(_EXIT_TIMEOUT, lambda: None)
+        self._loop.run(until=lambda: condition() or time.monotonic() >= deadline)
+        timer.cancel()
 
     def _end_everything(self) -> None:
-        descendants.kill(self._ranks.pids)
-        while self._ranks.pids:
-            os.waitpid(self._ranks.pids.popitem()[0], 0)
-        system.unlink_mpi_memory(self._agenda.world)
-        self._ranks.world.close()
-        for node in self._nodes:
-            self._workers.evict(node)
+        if self._residents:
+            self._residents.kill()
+        if self._leader and self._rendezvous.is_open:
+            self._rendezvous.close()
+            for pid, machine in self._recruiter.pids.items():
+                if machine in self._leader.missing:
+                    self._recruiter.end(pid)
+        self._workers.abandon_all()
+        self._await(lambda: not (self._workers or self._recruiter.pids))
         deadline = time.monotonic() + _EXIT_TIMEOUT
-        self._loop.after(_EXIT_TIMEOUT, lambda: None)
-        self._loop.run(until=lambda: not self._workers or time.monotonic() >= deadline)
         while (left := descendants.children()) and time.monotonic() < deadline:
             descendants.kill(left)
             while descendants.children() and os.waitpid(-1, os.WNOHANG)[0]:
                 pass
             time.sleep(0.001)
+        if self._rendezvous.is_open and not self._leader:
+            with contextlib.suppress(OSError):  # Nobody need wait for this agent now.
+                self._rendezvous.remove("alive", 0, self._rendezvous.own)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,7 +15,20 @@ import msgspec
 from hcrt.agent.world import World
 from hcrt.ranks.meeting import Meeting
 from hcrt.wire import descendants, system
-from hcrt.wire.agent import Claim, Fetch, Keep, Measure, Rejoin, Signal, Verdict
+from hcrt.wire.agent import (
+    Broken,
+    Claim,
+    Fetch,
+    Formed,
+    Keep,
+    Leave,
+    Left,
+    Measure,
+    Rejoin,
+    Silent,
+    Suspend,
+    Verdict,
+)
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel, encode
 from hcrt.wire.control import (
@@ -29,7 +43,7 @@ from hcrt.wire.control import (
     Terminate,
 )
 from hcrt.wire.loop import Loop
-from hcrt.wire.requests import Message
+from hcrt.wire.requests import Message, Resize, Stop
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +51,14 @@ _FromRank = (
     Verdict
     | Spawn
     | Terminate
-    | Signal
+    | Formed
+    | Broken
+    | Silent
+    | Leave
+    | Left
+    | Suspend
+    | Resize
+    | Stop
     | Measure
     | BarrierOut
     | Detach
@@ -72,9 +93,13 @@ class LocalRanks:
         self.world = World(loop, world, 0, machines, self._on_pmi, lambda _: self.pids)
         self._channels: dict[int, LoopChannel] = {}
         self._at_barrier: dict[int, dict[str, str]] = {}
+        self._discarded: set[int] = set()
         self._checking = False
 
-    def fork(self, rank: int, cpus: Sequence[int], live: Callable[[socket.socket], NoReturn]) -> None:
+    def fork(
+        self, rank: int, cpus: Sequence[int], kept: set[int], live: Callable[[socket.socket], NoReturn]
+    ) -> None:
+        """The rank inherits only the descriptors that are `kept`, and so none of a running worker's."""
         ours, theirs = socket.socketpair()
         self._channels[rank] = LoopChannel(self._loop, ours, _FromRank, partial(self._handle, rank), _ignore)
         pmi, agent = self.world.connect(rank), os.getpid()
@@ -84,8 +109,8 @@ class LocalRanks:
             system.die_with_parent()
             if os.getppid() != agent:
                 os._exit(1)
-            self._loop.disown()
-            self._meeting.disown()
+            signal.set_wakeup_fd(-1)
+            system.close_all_but({*kept, theirs.fileno(), pmi})
             os.sched_setaffinity(0, cpus)
             os.environ.update(variables, PMI_FD=str(pmi), PMI_RANK=str(rank))
             live(theirs)
@@ -94,7 +119,28 @@ class LocalRanks:
         os.close(pmi)
 
     def send(self, rank: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
-        self._channels[rank].send(message, blobs)
+        if channel := self._channels.get(rank):
+            channel.send(message, blobs)
+
+    def discard(self, rank: int) -> None:
+        """Kill a rank, and hear nothing more of what it has said."""
+        self._discarded.add(rank)
+        self._channels[rank].close()
+        descendants.kill(pid for pid, its_rank in self.pids.items() if its_rank == rank)
+
+    def signal(self, number: int) -> None:
+        descendants.kill(self.pids, number)
+
+    def close(self) -> None:
+        self.signal(signal.SIGKILL)
+        while self.pids:
+            os.waitpid(self.pids.popitem()[0], 0)
+        self.stopped.clear()
+        while self._channels:
+            rank, channel = self._channels.popitem()
+            channel.close()
+            self.world.disconnect(rank)
+        self.world.close()
 
     def changed(self, pid: int, status: int) -> int | None:
         """Take note of what `waitpid` says of a rank. If it has ended, hear its last words and return it."""
@@ -108,10 +154,11 @@ class LocalRanks:
             return None
         del self.pids[pid]
         channel = self._channels[rank]
+        was_discarded = rank in self._discarded
         while not channel.closed and channel.serve():
             pass
         channel.close()
-        if status:
+        if status and not was_discarded:
             how = system.describe_exit(os.waitstatus_to_exitcode(status))
             log.warning("%s (pid %d) %s", f"the node of rank {rank}" if rank else "the host", pid, how)
         return rank
@@ -128,8 +175,8 @@ class LocalRanks:
     def _on_pmi(self, rank: int, event: ModuleMessage) -> None:
         if isinstance(event, Failed):
             log.error("rank %d %s", rank, event.cause)
-            descendants.kill(pid for pid, its_rank in self.pids.items() if its_rank == rank)
-        if not isinstance(event, BarrierIn):
+            descendants.kill((pid for pid, its_rank in self.pids.items() if its_rank == rank), signal.SIGABRT)
+        if not (isinstance(event, BarrierIn) and self.pids):
             return
         self._at_barrier[rank] = event.values
         if len(self._at_barrier) == len(self._channels):

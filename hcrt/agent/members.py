@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import msgspec
 
@@ -17,12 +18,13 @@ from hcrt.wire.roster import HOST, Member
 # For what has yet to start: the template and the host, and each node with a warm worker.
 _OWN_MEMORY, _OWN_MEMORY_PER_RANK = 64 * MIB, 12 * MIB
 
-_reservations: list[socket.socket] = []  # They last as long as the agent.
+_reservations: list[socket.socket] = []  # They last as long as the world.
+_available_at_first = cache(memory.available)  # Later it would lack what jobs are using.
 
 
-def gather_members(meeting: Meeting, seats: Sequence[Seat]) -> list[Member]:
+def gather_members(meeting: Meeting, seats: Sequence[Seat], machine: str) -> list[Member]:
     """Describe this machine's ranks to the other agents, and return every rank of the launch."""
-    own = {rank: seat for rank, seat in enumerate(seats) if seat.machine == seats[meeting.rank].machine}
+    own = {rank: seat for rank, seat in enumerate(seats) if seat.machine == machine}
     members: dict[int, Member] = {}
     for answer in meeting.allgather(encode(_describe(own))):
         members |= msgspec.msgpack.decode(answer, type=dict[int, Member])
@@ -45,6 +47,8 @@ def memory_for_jobs(env: Mapping[str, str], available: int, ranks: int) -> int:
 
 
 def _describe(seats: Mapping[int, Seat]) -> dict[int, Member]:
+    while _reservations:
+        _reservations.pop().close()
     cpus = {rank: seat.cpus for rank, seat in seats.items()}
     nodes = [rank for rank in seats if rank != HOST]
     locations = hardware.locate({cpu for rank in nodes for cpu in cpus[rank]})
@@ -55,7 +59,7 @@ def _describe(seats: Mapping[int, Seat]) -> dict[int, Member]:
         cpus.update(zip(nodes, domains, strict=True))
     order = hardware.in_subcube_order([min(map(locations.__getitem__, cpus[rank])) for rank in nodes])
     positions = {nodes[index]: position for position, index in enumerate(order)}
-    names, room = gpus.find(os.environ), memory_for_jobs(os.environ, memory.available(), len(seats))
+    names, room = gpus.find(os.environ), memory_for_jobs(os.environ, _available_at_first(), len(seats))
     # With this variable MPICH takes each rank for a machine, and so must hcrt.
     apart = os.environ.get("MPIR_CVAR_NOLOCAL", "0") != "0"
     return {

@@ -42,7 +42,7 @@ class Process(NamedTuple):
 
 class Starter:
     def __init__(
-        self, roster: Roster, settings: Settings, env: Mapping[str, str], template: Template
+        self, roster: Roster, settings: Settings, env: Mapping[str, str], template: Template, spawner: Spawner
     ) -> None:
         self._roster = roster
         self._settings = settings
@@ -50,7 +50,7 @@ class Starter:
         self._template = template
         self._names = lru_cache(16)(lambda nodes: ",".join(map(roster.network.name, nodes)))
         self._programs = Programs()
-        self._spawner = Spawner()
+        self._spawner = spawner
         nodes = [roster.members[rank] for rank in roster.nodes if roster.nearby(rank)]
         self._is_oversubscribed = len(nodes) > len({cpu for node in nodes for cpu in node.cpus})
         self._has_amd_gpus = gpus.are_amd(env)

@@ -6,7 +6,8 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -24,6 +25,7 @@ from hcrt.wire import descendants, system
 from hcrt.wire.agent import WORKER_FDS, Attached, Claim, Exited, Forked, Reaped, Released, Remark
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
+    BarrierIn,
     BarrierOut,
     Crowded,
     Detach,
@@ -80,25 +82,23 @@ class _LocalCrew:
     workers: dict[int, _Worker] = field(default_factory=dict)  # By rank.
     is_admitted: bool = False  # Its workers may start.
     heard_from: set[int] = field(default_factory=set)  # Nodes.
+    barriers: Counter[int] = field(default_factory=Counter)  # How many each machine's ranks have passed.
 
 
 class Workers:
     def __init__(
         self,
         loop: Loop,
-        starter: Starter,
         template: Template,
-        nodes: Collection[int],
-        cpus_of: Callable[[Sequence[int]], list[int]],
         own_children: Callable[[], Collection[int]],
         send: Callable[[int, Message, Sequence[Blob]], object],
     ) -> None:
-        """`nodes` are this machine's live ones, and `own_children` gives the agent's that are no workers."""
+        """`own_children` gives the agent's that are no workers."""
         self.evicted: set[int] = set()  # Nodes that the host has given up, whose requests are stale.
         self._loop = loop
-        self._starter = starter
-        self._nodes = nodes
-        self._cpus_of = cpus_of
+        self._starter: Starter
+        self._nodes: Collection[int] = ()
+        self._cpus_of: Callable[[Sequence[int]], list[int]]
         self._own_children = own_children
         self._send = send
         self._tags = descendants.tags()
@@ -116,6 +116,43 @@ class Workers:
 
     def __len__(self) -> int:
         return len(self._by_tag)
+
+    @property
+    def are_all_detached(self) -> bool:
+        return len(self._by_tag) == len(self._detached)
+
+    def enter_world(
+        self,
+        starter: Starter,
+        nodes: Collection[int],
+        cpus_of: Callable[[Sequence[int]], list[int]],
+        successors: Mapping[int, int],
+    ) -> None:
+        """Serve a new world's nodes: the live ones of this machine, some of which follow the last world's."""
+        for worker in list(self._detached.values()):
+            worker.cpus = worker.cpus or worker.spawn.cpus or self._cpus_of([worker.node])
+            if worker.node in successors:
+                worker.node = successors[worker.node]
+            else:
+                self._abandon(worker)
+        for number, crew in list(self._crews.items()):
+            crew.heard_from.update(crew.plan.nodes if crew.plan else ())
+            self._forget_if_over(number, crew)
+        self._starter, self._nodes, self._cpus_of = starter, nodes, cpus_of
+        self.evicted.clear()
+
+    def detached_from(self, node: int) -> list[tuple[int, int, int]]:
+        """Return the crew, the move and the rank of each worker that this node has given back."""
+        workers = (worker for worker in self._detached.values() if worker.node == node)
+        return [(worker.spawn.crew, worker.move, worker.spawn.rank) for worker in workers]
+
+    def signal_all(self, number: int) -> None:
+        for worker in list(self._by_tag.values()):
+            self._signal(worker, number)
+
+    def abandon_all(self) -> None:
+        for worker in list(self._by_tag.values()):
+            self._abandon(worker)
 
     def spawn(self, node: int, spawn: Spawn) -> None:
         crew = self._crews.setdefault(spawn.crew, _LocalCrew())
@@ -139,13 +176,11 @@ class Workers:
         worker = self._held.get((node, barrier.crew))
         if worker and (plan := worker.crew.plan) and worker.crew.world:
             machine = plan.machines[worker.spawn.rank]
-            if plan.machines.index(machine) == worker.spawn.rank:
+            is_due = barrier.number == worker.crew.barriers[machine]
+            if is_due and plan.machines.index(machine) == worker.spawn.rank:
+                worker.crew.barriers[machine] += 1
                 ranks = [rank for rank in worker.crew.workers if plan.machines[rank] == machine]
                 worker.crew.world.release(ranks, barrier.values)
-
-    def signal(self, node: int, crew: int, number: int) -> None:
-        if worker := self._held.get((node, crew)):
-            self._signal(worker, number)
 
     def terminate(self, node: int, command: Terminate) -> None:
         """End a worker: by a signal, unless it is 0, and by SIGKILL if that is not enough."""
@@ -403,13 +438,15 @@ class Workers:
         if not worker.move:
             del self._held[worker.node, spawn.crew]
         del self._by_tag[worker.tag], crew.workers[spawn.rank]
-        expected = (node for node in crew.plan.nodes if node in self._nodes) if crew.plan else ()
-        if not crew.workers and crew.heard_from.issuperset(expected):
-            self._forget(self._crews.pop(spawn.crew))
-            self._reusable.pop(spawn.crew, None)
+        self._forget_if_over(spawn.crew, crew)
         self._tell(worker, Exited(spawn.crew, code, finalised, error))
 
-    def _forget(self, crew: _LocalCrew) -> None:
+    def _forget_if_over(self, number: int, crew: _LocalCrew) -> None:
+        expected = (node for node in crew.plan.nodes if node in self._nodes) if crew.plan else ()
+        if crew.workers or not crew.heard_from.issuperset(expected):
+            return
+        del self._crews[number]
+        self._reusable.pop(number, None)
         if crew.watch:
             crew.watch.cancel()
         if crew.world:
@@ -420,6 +457,8 @@ class Workers:
     def _tell_rank(self, crew: _LocalCrew, rank: int, event: Message) -> None:
         if crew.watch and isinstance(event, Joined):
             crew.watch.cancel()
+        if crew.plan and isinstance(event, BarrierIn):
+            event.number = crew.barriers[crew.plan.machines[rank]]
         self._tell(crew.workers[rank], event)
 
     def _tell(self, worker: _Worker, message: Message) -> None:

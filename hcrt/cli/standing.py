@@ -1,4 +1,4 @@
-"""`hcrt start` and `hcrt stop`."""
+"""`hcrt start`, `resize` and `stop`."""
 
 import os
 import signal
@@ -13,19 +13,20 @@ import click
 from msgspec.structs import replace
 
 from hcrt.cli.common import dir_flag, dir_option, find_run, short_path
-from hcrt.cli.live import await_host, await_release
+from hcrt.cli.live import ask, await_host, await_release, live_run
 from hcrt.cli.settings import launch_options, make_settings, new_folder, stop_time
 from hcrt.cli.summary import UNFINISHED
 from hcrt.cli.supervisor import Supervisor
 from hcrt.client.connection import Connection, last_words
 from hcrt.client.launch import join_launch
+from hcrt.client.options import as_words
 from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import FORMAT, Created
 from hcrt.schedule.state import counted
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
 from hcrt.views.words import printable
-from hcrt.wire.requests import Stop
+from hcrt.wire.requests import Resize, Stop
 
 
 @click.command()
@@ -85,6 +86,27 @@ def _serve(rundir: RunDirectory, supervisor: Supervisor, starter: pipes.Connecti
         with suppress(BrokenPipeError):  # It has gone, if the cube was once ready.
             starter.send(error)
         raise
+
+
+@click.command()
+@click.option("-n", "--size", required=True, type=click.IntRange(1), help="The number of nodes.")
+@click.option(
+    "--mpiexec-args", metavar="WORDS", help="The machines, as for `hcrt start`; by default, the same."
+)
+@dir_option
+def resize(size: int, mpiexec_args: str | None, directory: Path | None) -> None:
+    """Grow or shrink a live cube, while its jobs run on.
+
+    Jobs on nodes that go are moved if they can be, and otherwise finish first.
+
+    \b
+    Examples:
+      hcrt resize -n 12
+      hcrt resize -n 12 --mpiexec-args "-hosts alpha:5,beta:4,gamma:4"
+    """
+    rundir = live_run(directory)
+    ask(rundir, Resize(size, as_words(mpiexec_args or ())))
+    print(printable(f"{short_path(rundir)} has {counted(size, 'node')}"))
 
 
 @click.command()

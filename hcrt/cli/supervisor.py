@@ -18,7 +18,7 @@ from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import Options, Stopped, Submitted
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
-from hcrt.wire.requests import Settings, Stop, Wait
+from hcrt.wire.requests import Settings, Wait
 
 RELAUNCHES = 3
 
@@ -78,8 +78,7 @@ class Supervisor:
             if outcome not in (_FINISHED, _GONE):
                 self._reason_to_stop = outcome
                 self._say(f"stopping: {outcome}")
-                with suppress(CubeLost):
-                    launch.connection.ask(Stop(outcome))
+                launch.stop(outcome)
                 waiter.join()
         finally:
             launch.close()

@@ -21,6 +21,7 @@ _SECTIONS = {
         "submit": ("submit", "Queue a command."),
         "wait": ("submit", "Wait until jobs have ended."),
         "cancel": ("submit", "End jobs, queued or running."),
+        "resize": ("standing", "Grow or shrink a live cube."),
         "stop": ("standing", "Stop a live run in good order."),
     },
     "Look at a run": {

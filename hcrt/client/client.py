@@ -2,9 +2,12 @@
 
 Ctrl-C can strike the user's thread between any two steps, and a notebook carries on afterwards. So that
 thread never touches the socket, and changes the state in one step: it appends to the outbox.
+
+When a host is lost, the client connects to the next, and sends again all that only the last one knew.
 """
 
 import contextlib
+import errno
 import itertools
 import logging
 import os
@@ -13,7 +16,7 @@ import socket
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
@@ -33,15 +36,21 @@ from hcrt.wire.requests import (
     Consumed,
     Ending,
     Farewell,
+    Follow,
+    Followed,
+    Hello,
     NewJob,
     News,
     OnDisk,
+    Printed,
     Refusal,
     Reply,
     Request,
     Seen,
+    Share,
     Submit,
     Submitter,
+    Unshare,
     Wait,
 )
 
@@ -55,6 +64,9 @@ class _Submission(NamedTuple):
     new: NewJob
     call: Pickled
     around: Submitter
+    inputs: Sequence[
+        tuple[int, list[bytes | Blob]]
+    ]  # The jobs that it needs, each with its result once it has one.
 
 
 class _Question(NamedTuple):
@@ -67,7 +79,10 @@ class Client:
     def __init__(self, rundir: RunDirectory, last_words: Callable[[], str]) -> None:
         self._last_words = last_words
         self.rundir = rundir
+        self._id = int.from_bytes(os.urandom(6)) + 1
         self._channel = open_channel(rundir)
+        self._shares: dict[int, Sequence[Blob]] = {}
+        self._last_job = 0
         self._budget, self._spill, self._streams = Budget(), Spill(), itertools.count()
         self._backlog = self.new_backlog(is_map=False)
         self.logs = JobLogs(rundir, self._spill)
@@ -77,9 +92,10 @@ class Client:
         self._around: tuple[object, Submitter] | None = None
         self._told_around: Submitter | None = None
         self._tickets = self._endings = self._acknowledged = self._bytes = self._echoed = 0
-        self._lock = threading.Lock()  # Guards the five below.
+        self._lock = threading.Lock()  # Guards the six below.
         self._outbox: deque[_Submission | _Question] = deque()
-        self._asked: dict[int, Future[Any]] = {}
+        self._asked: dict[int, _Question] = {}
+        self._is_connecting = False
         self._sent: dict[int, list[Job[Any]]] = {}
         self._accepted: dict[int, Job[Any]] = {}
         self._lost = ""
@@ -88,6 +104,7 @@ class Client:
         self._writer = threading.Thread(target=self._write, name="hcrt writer", daemon=True)
         self._reader = threading.Thread(target=self._read, name="hcrt reader", daemon=True)
         self._errands = threading.Thread(target=self._do_chores, name="hcrt callbacks", daemon=True)
+        self._post(_Question(Hello(self._id), (), Future()))
         for thread in (self._writer, self._reader, self._errands):
             thread.start()
 
@@ -107,7 +124,8 @@ class Client:
             # While the host has a bundle to answer, the next one grows.
             if not (self._sent or self._outbox) or len(self._outbox) == _BUNDLE - 1:
                 self._bell.put(True)
-            self._outbox.append(_Submission(job, new, queued, around[1]))
+            inputs = [(need.number, _room_for_result(need)) for need in needs] if needs else ()
+            self._outbox.append(_Submission(job, new, queued, around[1], inputs))
         self._bytes += len(call)
         if self._bytes >= LARGE:  # Calls count towards their backlog only once they are sent.
             self._bytes = 0
@@ -194,26 +212,29 @@ class Client:
         try:
             while self._bell.get():
                 self._send_next()
-        except ConnectionError:  # The reader will find out why.
-            pass
         except Exception as error:
             self._hang_up(f"a request could not be sent to the host: {error}")
 
     def _send_next(self) -> None:
         with self._lock:
-            if not self._outbox:
+            if not self._outbox or self._is_connecting:
                 return
+            channel = self._channel
             self._tickets += 1
             if isinstance(first := self._outbox[0], _Question):
                 request, blobs, answer = first
                 self._outbox.popleft()
                 if answer:
-                    self._asked[self._tickets] = answer
+                    self._asked[self._tickets] = first
             else:
                 request, blobs = self._take_bundle(first.around)
             if self._outbox:
                 self._bell.put(True)
-        self._channel.send(request, blobs)
+        try:
+            channel.send(request, blobs)
+        except OSError as error:  # The reader finds out why a host has gone, and may close its socket.
+            if not (isinstance(error, ConnectionError) or error.errno == errno.EBADF):
+                raise
 
     def _take_bundle(self, around: Submitter) -> tuple[Submit, list[Blob]]:
         request = Submit([], None if around is self._told_around else around, True, self._parent)
@@ -230,14 +251,13 @@ class Client:
                 (item.job.backlog or self._backlog).add_call(item.job, call)
             request.jobs.append(item.new)
             jobs.append(item.job)
+            item.job.submission = item
         return request, blobs
 
     def _read(self) -> None:
         reason = LOST
         try:
-            while not isinstance(answer := self._hear(), Farewell):
-                pass
-            reason = answer.reason
+            reason = self._hear_all()
         except (EOFError, OSError) as error:
             reason = self._lost or str(error) or f"{LOST} unexpectedly{self._last_words()}"
         finally:
@@ -245,8 +265,11 @@ class Client:
             self._bell.put(False)
             self._writer.join()
             self._channel.socket.close()
-            unasked = [item.answer for item in self._outbox if isinstance(item, _Question) and item.answer]
-            for future in (*self.unfinished(), *self._asked.values(), *unasked):
+            questions = *self._asked.values(), *(item for item in self._outbox if isinstance(item, _Question))
+            for job in (jobs := self.unfinished()):
+                job.submission = None
+            self._shares.clear()
+            for future in (*jobs, *(question.answer for question in questions if question.answer)):
                 if not future.done():
                     future.set_exception(CubeLost(self._lost))
             with self._lock:
@@ -254,46 +277,133 @@ class Client:
                     held.clear()
             self._chores.put(None)
 
+    def _hear_all(self) -> str:
+        """Return the last host's farewell."""
+        while True:
+            try:
+                if self._is_connecting:
+                    self._send_again(self._channel.receive()[0])
+                while not isinstance(answer := self._hear(), Farewell):
+                    pass
+                return answer.reason
+            except EOFError as error:
+                if error.args or self._lost or not self._reconnect():
+                    raise
+
+    def _reconnect(self) -> bool:
+        try:
+            channel = open_channel(self.rundir)
+        except (CubeLost, Refused):
+            return False
+        with self._lock:
+            self._channel.close()
+            self._channel, self._is_connecting = channel, True
+        with contextlib.suppress(ConnectionError):
+            channel.send(Hello(self._id, self._last_job))
+        return not self._lost
+
+    def _send_again(self, greeting: Reply | Farewell) -> None:
+        """The reply has the ids of the jobs that the last host took in without saying so."""
+        if isinstance(greeting, Farewell):
+            raise EOFError(greeting.reason)
+        with self._lock:
+            ids, unanswered = deque(greeting.value), list[_Submission | _Question]()
+            for ticket in sorted(self._sent.keys() | self._asked.keys()):
+                if (question := self._asked.pop(ticket, None)) and not isinstance(question.request, Hello):
+                    unanswered.append(question)
+                for job in self._sent.pop(ticket, ()):
+                    if ids:
+                        self._accept([job], ids.popleft())
+                    else:
+                        unanswered.append(job.submission)
+                        (job.backlog or self._backlog).remove_call(job)
+            shares = [_Question(Share(share), blobs, Future()) for share, blobs in self._shares.items()]
+            waiting = [item for item in self._outbox if isinstance(item, _Submission) or item.answer]
+            self._outbox = deque([*shares, *self._follow_all(), *unanswered, *waiting])
+            self._tickets, self._endings, self._acknowledged, self._echoed = 1, 0, 0, 0
+            self._told_around, self._is_connecting = None, False
+            self._bell.put(True)
+
+    def _follow_all(self) -> Iterator[_Question]:
+        jobs = list(self._accepted.values())
+        for start in range(0, len(jobs), _BUNDLE):
+            request, blobs = Follow([], start + _BUNDLE >= len(jobs)), list[Blob]()
+            for job in jobs[start : start + _BUNDLE]:
+                _, new, call, _, inputs = job.submission
+                new.call = call if isinstance(call, bytes) else _enclose(call, blobs)
+                known = {need: result[0] for need, result in inputs if result}
+                payloads = {
+                    need: one if isinstance(one, bytes) else _place(one, blobs) for need, one in known.items()
+                }
+                request.jobs.append(Followed(job.number, new, payloads))
+            yield _Question(request, blobs, None)
+
     def _hear(self) -> object:
         answer, blobs = self._channel.receive()
         if isinstance(answer, News):
             self._on_news(answer, blobs)
         elif isinstance(answer, Reply) and answer.ticket in self._sent:
             with self._lock:
-                for number, job in enumerate(self._sent.pop(answer.ticket), answer.value):
-                    job.number = number
-                    self._accepted[number] = job
+                self._accept(self._sent.pop(answer.ticket), answer.value)
                 if self._outbox:
                     self._bell.put(True)
-        elif isinstance(answer, Reply):
-            self._asked.pop(answer.ticket).set_result(answer.value)
-        elif isinstance(answer, Refusal):
-            self._asked.pop(answer.ticket).set_exception(Refused(answer.message))
+        elif isinstance(answer, Reply | Refusal):
+            self._on_answer(self._asked.pop(answer.ticket), answer)
         return answer
 
+    def _accept(self, jobs: list[Job[Any]], first: int) -> None:
+        for number, job in enumerate(jobs, first):
+            job.number = self._last_job = number
+            self._accepted[number] = job
+
+    def _on_answer(self, question: _Question, answer: Reply | Refusal) -> None:
+        assert question.answer
+        if isinstance(answer, Refusal):
+            question.answer.set_exception(Refused(answer.message))
+            return
+        if isinstance(question.request, Share):
+            self._shares[answer.value] = question.blobs
+        elif isinstance(question.request, Unshare):
+            del self._shares[question.request.share]
+        question.answer.set_result(answer.value)
+
     def _on_news(self, news: News, blobs: Sequence[Blob]) -> None:
-        for number in news.started:
-            (job := self._accepted[number]).has_started = True
-            (job.backlog or self._backlog).remove_call(job)
-        for number, lines in news.printed:
-            self.logs.echo(number, lines, has_log=bool(self._accepted[number].argv))
-            self._echoed += len(lines)
+        """A new host may repeat what the last one has said."""
+        accepted = self._accepted
+        for started in filter(None, map(accepted.get, news.started)):
+            started.has_started = True
+            (started.backlog or self._backlog).remove_call(started)
+        for printed in news.printed:
+            self._echo(printed)
         frees_room = bool(blobs) or self._echoed >= _ECHO_REPORT
         for ending in news.endings:
-            job = self._accepted[ending.job]
+            if not ((job := accepted.get(ending.job)) and job.submission):
+                continue
             frees_room |= bool(job.argv)  # Its log, in a temporary run directory.
             (backlog := job.backlog or self._backlog).remove_call(job)
             if not (ending.weight and self._count_result(backlog, job, ending, blobs)):
                 conclude(job, ending, blobs, self.logs)
-            job.keeps = None
+            job.keeps = job.submission = None
             self.logs.forget(ending.job)
         with self._lock:
             for ending in news.endings:
-                del self._accepted[ending.job]
+                if (job := accepted.pop(ending.job, None)) and job.for_dependents is not None:
+                    job.for_dependents += [
+                        blobs[one] if isinstance(one, int) else one for one in ending.values[:1]
+                    ]
+                    job.for_dependents = None
         self._endings += len(news.endings)
         if frees_room or self._endings - self._acknowledged >= _BUNDLE // 8:
             self._tell(Seen(self._endings, self._echoed))
             self._acknowledged, self._echoed = self._endings, 0
+
+    def _echo(self, printed: Printed) -> None:
+        self._echoed += len(printed.lines)
+        if job := self._accepted.get(printed.job):
+            job.echoed = job.echoed or {}
+            if not 0 < printed.serial <= job.echoed.get(printed.worker, 0):
+                job.echoed[printed.worker] = printed.serial
+                self.logs.echo(printed.job, printed.lines, has_log=bool(job.argv))
 
     @staticmethod
     def _count_result(backlog: Backlog, job: Job[Any], ending: Ending, blobs: Sequence[Blob]) -> bool:
@@ -322,9 +432,19 @@ class Client:
             chore = None  # It may be all that keeps a large result alive.
 
 
+def _room_for_result(need: Job[Any]) -> list[bytes | Blob]:
+    if need.for_dependents is None:
+        need.for_dependents = []
+    return need.for_dependents
+
+
 def _enclose(call: Blob | Extent, blobs: list[Blob]) -> int | OnDisk:
-    blob = call.file if isinstance(call, Extent) else call
+    if isinstance(call, Blob):
+        return _place(call, blobs)
+    return OnDisk(_place(call.file, blobs), call.offset, call.size, call.was_blob)
+
+
+def _place(blob: Blob, blobs: list[Blob]) -> int:
     if blob not in blobs:
         blobs.append(blob)
-    place = blobs.index(blob)
-    return OnDisk(place, call.offset, call.size, call.was_blob) if isinstance(call, Extent) else place
+    return blobs.index(blob)

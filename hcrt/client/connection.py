@@ -14,7 +14,7 @@ from hcrt.store.rundir import RunDirectory
 from hcrt.wire import inheritance
 from hcrt.wire.channel import Channel
 from hcrt.wire.environment import own_environment
-from hcrt.wire.requests import Answer, Farewell, IsStopping, Refusal, Request, Submitter
+from hcrt.wire.requests import Answer, Farewell, IsStopping, Refusal, Request, Submit, Submitter
 
 LOST = "the launch has ended"
 _SILENT_SECONDS = 2.0  # A host that holds a run for longer, and does not answer, is on another machine.
@@ -72,14 +72,21 @@ class Connection:
     """Asks one thing at a time."""
 
     def __init__(self, rundir: RunDirectory) -> None:
+        self._rundir = rundir
         self._channel = open_channel(rundir)
 
     def ask(self, request: Request) -> Any:
-        try:
-            self._channel.send(request)
-            answer, _ = self._channel.receive()
-        except (EOFError, OSError):
-            raise CubeLost(LOST) from None
+        """If the host is lost meanwhile, the next is asked, unless that might queue a job twice."""
+        while (answer := self._try(request)) is None:
+            self.close()
+            try:
+                self._channel = open_channel(self._rundir)
+            except CubeLost:
+                raise CubeLost(LOST) from None
+            if isinstance(request, Submit):
+                raise CubeLost(
+                    "the host was lost before it answered: `hcrt jobs` shows whether it took the job"
+                )
         if isinstance(answer, Farewell):
             raise CubeLost(answer.reason)
         if isinstance(answer, Refusal):
@@ -88,6 +95,13 @@ class Connection:
 
     def close(self) -> None:
         self._channel.socket.close()
+
+    def _try(self, request: Request) -> Any:
+        with contextlib.suppress(ConnectionError):  # A farewell may still be there to read.
+            self._channel.send(request)
+        with contextlib.suppress(EOFError):
+            return self._channel.receive()[0]
+        return None
 
 
 def await_stopping_host(rundir: RunDirectory) -> None:

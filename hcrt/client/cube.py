@@ -30,7 +30,7 @@ from hcrt.errors import CubeLost, Refused
 from hcrt.schedule.records import FORMAT, Created, Options
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire.pickles import Pickler, pack
-from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Settings, Share, Unshare
+from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Resize, Settings, Share, Unshare
 
 
 class _Hold:
@@ -169,6 +169,11 @@ class Cube(Executor):
         """Give a node no more jobs, and move its job away. Return the id of a job that is still on it."""
         stays: int | None = self._client.ask(Drain(as_text(node), bool(undo)))
         return stays
+
+    def resize(self, size: int, mpiexec_args: Sequence[str] = ()) -> None:
+        """Grow or shrink the cube while its jobs run on. Those on nodes that go are moved, or waited for."""
+        self._client.ask(Resize(operator.index(size), as_words(mpiexec_args)))
+        self.size = self._size = size
 
     def ping(
         self,

@@ -30,6 +30,9 @@ class Job(Future[T]):
     kept_in = ""  # For a future of `Cube.job`, the run directory: the host does not hand its result on.
     backlog: Backlog | None = None  # Of its `map`.
     keeps: object = None  # What must stay alive until the job has ended.
+    submission: Any = None  # What another host would need of it, until then.
+    for_dependents: list[Any] | None = None  # Gets its pickled result, which they may have to send again.
+    echoed: dict[tuple[int, int], int] | None = None  # By worker, the serial of its latest output.
     _values: list[T]
 
     def __init__(self, client: JobOwner, executor: object) -> None:

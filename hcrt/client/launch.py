@@ -8,18 +8,18 @@ import select
 import socket
 import subprocess
 import sys
+import time
 import weakref
-from functools import cached_property
 from typing import IO, Any
 
 from msgspec.structs import replace
 
-from hcrt.client.connection import Connection, last_words
+from hcrt.client.connection import last_words
 from hcrt.client.options import as_text
 from hcrt.errors import CubeLost, Refused
 from hcrt.ranks.arrival import is_alone, launcher_place
-from hcrt.ranks.batch import default_size
-from hcrt.ranks.launchers import launch_command, launcher_environment
+from hcrt.ranks.batch import MOST_NODES_PER_CORE, default_size
+from hcrt.ranks.launchers import AGENT, launch_command, launcher_environment
 from hcrt.schedule.checks import check_queue, check_size
 from hcrt.schedule.records import Options
 from hcrt.store.journal import load
@@ -30,12 +30,12 @@ from hcrt.wire.agent import HOST_LOST, READY, STOPPED, Verdict
 from hcrt.wire.channel import Channel
 from hcrt.wire.requests import Settings, Stop
 
-# Far more nodes than cores is a typing error that would swamp the machine.
-MOST_NODES_PER_CORE = 64
+_ARRIVAL_TIMEOUT = (
+    300.0  # srun is told to outlive its tasks, so it would wait for ever for one that has failed.
+)
 _STOP_TIMEOUT = 60.0
 _LAUNCHER_TIMEOUT = 10.0  # After the host's end. It would wait for ever for a machine that does not answer.
 _LAST_WORDS_TIMEOUT = 1.0
-_AGENT = sys.executable, "-P", "-m", "hcrt.agent"
 _OWNER_SOCKET = "owner"
 
 
@@ -83,7 +83,7 @@ os.register_at_fork(after_in_child=_disown_agents)
 def _start_agent(*inherited: int, **how: Any) -> _FirstAgent:
     ours, theirs = socket.socketpair()
     with theirs:
-        argv = [*_AGENT, str(theirs.fileno())]
+        argv = [*AGENT, str(theirs.fileno())]
         fds = theirs.fileno(), *inherited
         return _FirstAgent(subprocess.Popen(argv, stdin=subprocess.DEVNULL, pass_fds=fds, **how), ours)
 
@@ -98,7 +98,7 @@ def join_launch() -> int | None:
             "one rank is too few, since rank 0 is the host: launch one more than the nodes, as in -n 9"
         )
     if place.rank:
-        os.execv(sys.executable, [*_AGENT, ""])
+        os.execv(sys.executable, [*AGENT, ""])
     _joined = _start_agent(*place.pmi)
     atexit.register(_joined.end)  # The others go home even if this process ends without a `Launch`.
     return place.size - 1
@@ -126,7 +126,16 @@ def checked(settings: Settings) -> Settings:
         umask=inheritance.umask(),
         limits=inheritance.soft_limits(),
         log_level=level,
+        silence=_silence(),
     )
+
+
+def _silence() -> float:
+    text = os.environ.get("HCRT_SILENCE", str(Settings("").silence))
+    with contextlib.suppress(ValueError):
+        if 1 <= float(text) <= 3600:
+            return float(text)
+    raise Refused(f"HCRT_SILENCE is {text}: give a number of seconds from 1 to 3600")
 
 
 class Launch:
@@ -152,9 +161,10 @@ class Launch:
             self._end(_LAUNCHER_TIMEOUT)
             raise error
 
-    @cached_property
-    def connection(self) -> Connection:
-        return Connection(self.rundir)
+    def stop(self, reason: str) -> None:
+        """Have the launch stop in good order, under whichever host it has by then."""
+        with contextlib.suppress(OSError):
+            self._agent.channel.send(Stop(reason))
 
     def wait(self, timeout: float | None) -> bool:
         """Return whether the host has ended."""
@@ -166,8 +176,7 @@ class Launch:
 
     def close(self) -> None:
         """Stop the launch and wait for it. Raises CubeLost if the host has had to give up."""
-        with contextlib.suppress(CubeLost), contextlib.closing(self.connection):
-            self.connection.ask(Stop("its client has finished"))
+        self.stop("its client has finished")
         has_stopped = self.wait(_STOP_TIMEOUT) or self.wait(self._longest_grace())
         verdict = self._agent.verdict() if has_stopped else None
         self._end(_LAUNCHER_TIMEOUT if verdict else 0)
@@ -190,15 +199,16 @@ class Launch:
         if not launcher:
             return _start_agent(**how)
         path = self.rundir.path / _OWNER_SOCKET
-        argv = [*launcher, *_AGENT, str(path)]
+        argv = [*launcher, *AGENT, str(path)]
         path.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, self.rundir.socket_address(path.name) as address:
             listener.bind(address)
             listener.listen()
             process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, **how)
             try:
+                deadline = time.monotonic() + _ARRIVAL_TIMEOUT
                 while not _is_readable(listener, 0.05):
-                    if process.poll() is not None:
+                    if process.poll() is not None or time.monotonic() > deadline:
                         raise self._failure()
                 return _FirstAgent(process, listener.accept()[0])
             except BaseException:

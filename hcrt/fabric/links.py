@@ -85,7 +85,7 @@ class Links:
         self._to_ring: set[_Pipe] = set()
         self._busy: set[_Pipe] = set()  # Those with an MPI request that is not complete.
         self._unsent: deque[tuple[_Pipe, int, Bytes, memoryview | None]] = deque()  # Each has its credit.
-        self._muted = False
+        self.is_muted = False
         self._active = time.monotonic()
         self.listen(_RINGS, self._ring_for_another)
         loop.watch(self._bell.fileno(), self._answer_bell)
@@ -148,7 +148,7 @@ class Links:
 
     def mute(self) -> None:
         """Never call MPI again, and drop what is queued or sent from now on. A handler may call this."""
-        self._muted = True
+        self.is_muted = True
         self._unsent.clear()
         for rank in list(self._pipes):
             self.forget(rank)
@@ -170,7 +170,7 @@ class Links:
             with contextlib.suppress(ConnectionRefusedError):  # It has died already.
                 bell.connect(f"{self._address}{rank}")
         pipe = self._pipes[rank] = _Pipe(rank, bell)
-        pipe.alive = not self._muted
+        pipe.alive = not self.is_muted
         return pipe
 
     def _post(self, pipe: _Pipe, tag: int, data: Bytes, piece: memoryview | None = None) -> None:
@@ -245,12 +245,12 @@ class Links:
                 self._ring_far(pipe)
 
     def _poll(self) -> float | None:
-        if self._muted:
+        if self.is_muted:
             return None
         if self._to_ring or self._unsent:
             self._send_and_ring()
         status, handled, empty = self._status, 0, 0
-        while empty < _EMPTY_TESTS and handled < _BATCH and not self._muted:
+        while empty < _EMPTY_TESTS and handled < _BATCH and not self.is_muted:
             if message := self._short.Improbe(status=status):
                 message.Recv(self._buffer)
                 self._arrive(status.source, status.tag, bytes(self._buffer[: status.count]))
@@ -323,7 +323,7 @@ class Links:
                 self._to_ring.add(pipe)
 
     def _persist(self) -> bool:
-        for _ in range(0 if self._muted else _TESTS_PER_PIECE):
+        for _ in range(0 if self.is_muted else _TESTS_PER_PIECE):
             if self._short.Iprobe():
                 return True
         return self._advance_all()

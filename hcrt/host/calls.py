@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from hcrt.host.lifecycle.core import Pickle, SendBatch
 from hcrt.host.shares import Shares
-from hcrt.host.spawns import attempt_of, folder_of
+from hcrt.host.spawns import folder_of
 from hcrt.schedule.records import Call, Command, Context, Function
-from hcrt.schedule.state import JobEntry, RunState
+from hcrt.schedule.state import JobEntry, RunState, attempt_of
 from hcrt.wire.blob import Blob, Extent
 from hcrt.wire.budget import Budget
 from hcrt.wire.calls import as_result
@@ -105,7 +105,7 @@ class Calls:
             shares[share] = None
             return share
 
-        first, resumes = command.jobs[0], command.resumes
+        first, resumes = command.jobs[0], command.work.resumes
         for job in command.jobs:
             if isinstance(job.task, Function):
                 assignments.append(Assignment(job.id, attempt_of(job), job.task, None, resumes))
@@ -117,7 +117,15 @@ class Calls:
             if call.shares:
                 shares |= dict.fromkeys(call.shares)
         cwd = folder_of(first, self.context_of(first))
-        return Batch(command.crew, len(assignments), encode(assignments), cwd, list(shares))
+        return Batch(
+            command.crew,
+            len(assignments),
+            encode(assignments),
+            cwd,
+            list(shares),
+            command.run,
+            encode(command.work),
+        )
 
     def drop_arguments(self, crew: int) -> None:
         for share in self._arguments.pop(crew, ()):

@@ -1,9 +1,10 @@
 """The host's loop. Events go to the state machine, its commands to the nodes, and records to the journal."""
 
 import logging
+import socket
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from math import inf
 from pathlib import Path
 
@@ -17,23 +18,29 @@ from hcrt.host.messages import MessageRouter
 from hcrt.host.named_files import NamedFiles
 from hcrt.host.network import NetworkLog
 from hcrt.host.output import OutputRouter
+from hcrt.host.receipts import Receipts
 from hcrt.host.recorder import Recorder
 from hcrt.host.requests import RequestHandler
+from hcrt.host.resizing import Resizing
 from hcrt.host.shares import Shares
 from hcrt.host.spawns import folder_of, spawn_commands
+from hcrt.host.succession import Succession
 from hcrt.host.watch import Watch
 from hcrt.schedule.commands import Grant, Start
 from hcrt.schedule.records import Alive, Call, Ended, Launched, Requeued, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
+from hcrt.store import logs
+from hcrt.wire.agent import READY, Generation, Layout, Leave, RankDown, Silent, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.budget import Budget
-from hcrt.wire.channel import encode
-from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, Probed, Quit, Want
+from hcrt.wire.channel import LoopChannel, encode
+from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, Probed, Quit, Receipt, Want
 from hcrt.wire.loop import Callback, Loop, Timer
 from hcrt.wire.mail import ForHost
-from hcrt.wire.requests import TOO_MANY_FAILURES, Message, Settings
+from hcrt.wire.requests import TOO_MANY_FAILURES, Message, Settings, Stop
 from hcrt.wire.roster import Roster
+from hcrt.wire.transcript import Transcripts
 
 # Batch systems commonly allow 30 s between SIGTERM and SIGKILL.
 _CHECKPOINT_TIMEOUT, _CREW_TIMEOUT = 20.0, 5.0
@@ -47,12 +54,26 @@ _log = logging.getLogger(__name__)
 
 class Host:
     def __init__(
-        self, loop: Loop, links: Links, roster: Roster, settings: Settings, recorder: Recorder
+        self,
+        loop: Loop,
+        links: Links,
+        roster: Roster,
+        settings: Settings,
+        recorder: Recorder,
+        listener: socket.socket,
+        agent: socket.socket,
+        generation: Generation,
+        transcripts: Transcripts,
     ) -> None:
         self._loop = loop
         self._links = links
         self._roster = roster
         self._stopping = ""  # Why, once it is.
+        self._is_leaving = False  # Another host is to follow.
+        self._generation = generation
+        self._agent = LoopChannel(
+            loop, agent, Stop | RankDown | Layout | Leave, self._handle_agent, lambda: None
+        )
         self._control = ControlChannel(links, roster.nearby, NodeEvent, self._handle)
         self._recorder = recorder
         self._temporary = settings.temporary
@@ -63,16 +84,24 @@ class Host:
             for node, member in members.items()
         ]
         now, network = time.time(), roster.network
-        launched = Launched(now, network.spec, settings.allocator, settings.queue, sites, settings.preload)
-        self._scheduler = scheduler = Scheduler(run_state, launched)
-        if settings.reopen_failed:
+        succession = Succession(run_state, roster, transcripts) if generation.number else None
+        is_same_launch = bool(run_state.launch and run_state.launch.time >= generation.launched)
+        how = settings.allocator, settings.queue, sites, settings.preload, succession is not None
+        self._scheduler = scheduler = Scheduler(
+            run_state,
+            Launched(now, network.spec, *how),
+            has_clients=is_same_launch,
+            awaits_machines=generation.awaits_machines,
+        )
+        if settings.reopen_failed and not is_same_launch:
             scheduler.reopen_failed(now, settings.restart)
         if settings.max_failures:
-            scheduler.limit_failures(settings.max_failures)
-        self._shares = shares = Shares(roster, self._send, run_state.is_up)
+            scheduler.limit_failures(settings.max_failures, since=generation.launched)
+        self._shares = shares = Shares(roster, self._send, run_state.is_up, generation.first_id)
         self._network_log = NetworkLog(loop, scheduler, self._send)
-        self.watch = Watch(
+        self._watch = Watch(
             loop,
+            settings.beat,
             roster,
             links,
             self._control.forget,
@@ -86,43 +115,126 @@ class Host:
         self._files = NamedFiles(lambda job: folder_of(job, calls.context_of(job)))
         nearby = {node for node, rank in roster.ranks.items() if roster.nearby(rank)}
         self._life = life = LifeCycle(
-            core.Core(scheduler, calls.size, self._check_files, nearby.__contains__)
+            core.Core(scheduler, calls.size, self._check_files, nearby.__contains__, generation.first_id)
         )
         self._admin = AdminRequests(loop, scheduler, self._send, self._step)
+        self._resizing = Resizing(scheduler, self._agent.send)
         self._requests = RequestHandler(
-            loop, recorder.rundir, scheduler, calls, shares, self._admin, self._output, budget, self.stop
+            loop,
+            listener,
+            scheduler,
+            calls,
+            shares,
+            self._admin,
+            self._resizing,
+            self._output,
+            budget,
+            self.stop,
         )
         self._messages = MessageRouter(loop, recorder.rundir, run_state, life, self._send, self._step)
+        self._receipts = Receipts(loop, life, recorder, self._requests.listener, self._send)
+        self._log_lines = cache(lambda job: logs.count_lines(recorder.rundir.log(job)))
+        self._silent: list[str] = []  # The machines that the agent has last been told of.
         self._timer: Timer | None = None
         self._wake_at: tuple[float, float | None] = inf, None  # For the state machine, and for planning.
+        if succession:
+            self._take_over(succession, is_same_launch)
         self._record()
         recorder.wait()
+        self._journalled = len(run_state.jobs)  # The jobs that any later host will know.
+        self._agent.send(Verdict(READY))
+        if generation.can_end and links.spans_machines:
+            loop.every(settings.beat, self._report_silence)
         loop.every(core.TICK_PERIOD, partial(self._step, core.Tick()))
         loop.after(_ALIVE_PERIOD, partial(self._record_alive, time.monotonic()))
         loop.settle = self._settle
 
-    def run(self) -> None:
-        """Serve until told to stop, and then stop in good order."""
-        farewell = "the host has failed"
+    def run(self) -> bool:
+        """Serve until told to stop or to leave. Return whether the launch has stopped."""
         try:
-            self._loop.run(until=lambda: self._stopping)
-            self._wind_down()
-            farewell = f"the launch has stopped: {self._stopping}"
+            self._loop.run(until=lambda: self._stopping or self._is_leaving or self._resizing.is_ready)
+            if self._stopping:
+                self._wind_down()
+            elif not self._is_leaving:
+                self._make_way()
+            if not self._run_state.stopped:
+                self.leave()
+                return False
         except OSError as error:
-            farewell = cannot_go_on(error)
+            self._requests.listener.close(cannot_go_on(error))
             raise
-        finally:
-            self._requests.listener.close(farewell)
+        self._requests.listener.close(f"the launch has stopped: {self._stopping}")
+        return True
 
     def stop(self, reason: str) -> None:
         self._stopping = self._stopping or reason
         self._life.core.stopping = self._stopping
         self._requests.is_stopping = True
+        self._agent.send(Stop(self._stopping))  # If this host is lost, the next is to stop too.
+
+    def break_off(self) -> None:
+        """This world is at an end."""
+        self._is_leaving = True
+        self._links.mute()
+
+    def leave(self) -> None:
+        """Write and send all that is known, so that the next host has little to find out."""
+        self.break_off()
+        self._network_log.flush()
+        self._settle()
+        self._recorder.wait()
+        sent: list[bool] = []
+        self._requests.listener.when_sent(lambda: sent.append(True))
+        self._loop.run(until=lambda: sent)
+
+    def _take_over(self, succession: Succession, is_same_launch: bool) -> None:
+        jobs, now = self._run_state.jobs.values(), time.time()
+        copying = [job for job in jobs if job.ended is None and (job.options.stdout or job.options.stderr)]
+        if is_same_launch:
+            self._requests.await_clients()
+            for node in succession.drained:
+                self._scheduler.drain(now, node)
+        self._step(succession.inheritance)
+        self._log_lines.cache_clear()
+        self._receipts.holders.update(self._roster.ranks)
+        for job in copying:  # Nothing tells how far the last host got with these files, but the log has all.
+            if job.ended is not None or self._scheduler.grant_of(job.id):
+                log = self._recorder.read_log(job.id)
+                self._files.begin(job, resumes=False)
+                self._files.copy(job.id, logs.last_attempt(log) if job.checkpoint is None else log)
+
+    def _make_way(self) -> None:
+        """Let every command and receipt reach its node, before the cube is resized."""
+        self._is_leaving = self._receipts.is_due = True
+        self._run_until(lambda: self._receipts.is_idle, _CREW_TIMEOUT)
+        self._network_log.tally()
+        self._run_until(lambda: not self._network_log.untallied, _CREW_TIMEOUT)
+        self._agent.send(Leave())
+
+    def _handle_agent(self, message: Stop | RankDown | Layout | Leave, _: object) -> None:
+        match message:
+            case Stop():
+                self.stop(message.reason)
+            case RankDown():
+                self._watch.rank_down(message.rank, message.dead)
+            case Layout():
+                self._resizing.laid_out(message)
+            case Leave():
+                self.break_off()
+
+    def _report_silence(self) -> None:
+        if (machines := self._watch.silent_machines()) != self._silent:
+            self._silent = machines
+            self._agent.send(Silent(machines))
 
     def _send(self, node: int, message: Message, blobs: Sequence[Blob] = ()) -> None:
         self._control.send(self._roster.ranks[node], message, blobs)
 
     def _node_down(self, node: int, reason: str, for_good: bool) -> None:
+        if self._generation.can_end and not self._roster.nearby(self._roster.ranks[node]):
+            _log.info("node %s is lost: %s", self._roster.network.name(node), reason)
+            self._report_silence()
+            return self.break_off()  # MPI is no longer to be trusted.
         for_good = for_good and not self._stopping  # No job is to fail for want of a node then.
         if self._run_state.is_up(node):
             _log.info("node %s is lost: %s", self._roster.network.name(node), reason)
@@ -143,7 +255,11 @@ class Host:
         self._run_until(lambda: not life.is_saving, _CHECKPOINT_TIMEOUT)
         self._step(core.Shutdown(self._stopping, checkpoint=False))
         network_log.tally()
-        self._loop.run(until=lambda: not life.runs)  # Each is stopping, which has a deadline.
+        self._loop.run(
+            until=lambda: not life.runs or self._is_leaving
+        )  # Each is stopping, which has a deadline.
+        if life.runs:
+            return
         self._run_until(lambda: not (life.crews.all or network_log.untallied), _CREW_TIMEOUT)
         network_log.flush()
         self._scheduler.stop(time.time(), self._stopping)
@@ -152,11 +268,14 @@ class Host:
         self._messages.close()
 
     def _handle(self, rank: int, event: Message, blobs: Sequence[Blob]) -> None:
-        if rank in self.watch.silent:
-            self.watch.heard_again(rank)
+        if rank in self._watch.silent:
+            self._watch.heard_again(rank)
         node = self._roster.nodes[rank]
         match event:
             case ModuleMessage():
+                self._receipts.holders.add(node)
+                if blobs:
+                    self._receipts.is_due = True
                 self._step(core.FromNode(node, event, blobs))
             case Beat() | FaultView():
                 self._network_log.handle(node, event)
@@ -186,9 +305,7 @@ class Host:
                     for node in command.nodes:
                         self._send(node, command.message, command.blobs)
                 case core.AppendLog():
-                    self._output.append(command, self._requests.follower(command.job))
-                    if command.job in self._files.copies:
-                        self._files.copy(command.job, command.lines)
+                    self._append_log(command)
                 case core.StartCrew():
                     for node, spawn in spawn_commands(self._roster, command, calls.context_of(command.job)):
                         self._send(node, spawn)
@@ -205,6 +322,29 @@ class Host:
                     recorder.write_checkpoint(command.job, command.states, partial(self._written, command))
                 case core.MoveEnded():
                     self._admin.move_ended(command.move, command.why)
+                    self._rebase_logs()
+                case core.RewindLog():
+                    self._output.rewind(command, self._log_lines)
+                case core.Retell():
+                    self._requests.retell(command.job, command.values)
+                case core.KeepMessages():
+                    self._messages.keep(None, command.copy, command.blobs)
+
+    def _append_log(self, output: core.AppendLog) -> None:
+        job, size = output.job, len(output.lines)
+        self._output.append(output, self._requests.follower(job))
+        if job in self._files.copies:
+            self._files.copy(job, output.lines)
+        receipt = Receipt(output.crew, output.serial, job, self._output.lines(job, output.rank))
+        self._receipts.logged(output.node, receipt, size)
+
+    def _rebase_logs(self) -> None:
+        """A crew that a job has moved to must learn how many lines the last one has left in the log."""
+        for run in self._life.runs.values():
+            if run.job and run.job.migrations:
+                for node, rank in run.crew.present.items():
+                    lines = self._output.lines(run.job.id, rank)
+                    self._receipts.logged(node, Receipt(run.crew.id, 0, run.job.id, lines), 0)
 
     def _made_folder(self, command: core.MakePartsFolder, path: Path | None) -> None:
         self._step(core.PartsFolderMade(command, path))
@@ -217,12 +357,21 @@ class Host:
         if self._network_log.news:  # First: a node that is back starts no worker until it has heard so.
             self._network_log.spread_news()
         self._requests.before_planning()
-        may_start = not self._stopping and self._recorder.unwritten < _MOST_UNWRITTEN
+        if len(self._run_state.jobs) > self._journalled:
+            self._record()
+            self._recorder.when_written(partial(setattr, self, "_journalled", len(self._run_state.jobs)))
+            self._recorder.flush()
+        is_ending = self._stopping or self._is_leaving
+        may_start = (
+            not (is_ending or self._life.crews.are_dying) and self._recorder.unwritten < _MOST_UNWRITTEN
+        )
         while may_start and (planned := self._scheduler.plan(time.time())):
             for command in planned:
                 if isinstance(command, Start):
                     grant, job = command.grant, self._run_state.jobs[command.grant.jobs[0]]
-                    if self._recorder.has_checkpoint(job):
+                    if grant.jobs[-1] > self._journalled:  # A later host would not know whose work it was.
+                        self._recorder.when_written(partial(self._start, grant, job, ()))
+                    elif self._recorder.has_checkpoint(job):
                         self._recorder.read_checkpoint(job.id, partial(self._start, grant, job))
                     else:
                         self._start(grant, job, ())
@@ -236,9 +385,13 @@ class Host:
         self._record()
         self._recorder.flush()
         self._requests.flush(self._recorder.when_written)
+        if self._receipts.is_due:
+            self._receipts.issue()
 
     def _start(self, grant: Grant, job: JobEntry, checkpoint: Sequence[Blob]) -> None:
-        if self._stopping or grant.jobs[:1] != [job.id]:  # It has left while its checkpoint was read.
+        if (
+            self._stopping or self._is_leaving or grant.jobs[:1] != [job.id]
+        ):  # It has had to wait for the disk.
             self._scheduler.release(time.time(), grant.id)
             return
         if job.options.stdout or job.options.stderr:
@@ -282,7 +435,7 @@ class Host:
     def _run_until(self, condition: Callback, timeout: float) -> None:
         expired: list[bool] = []
         timer = self._loop.after(timeout, lambda: expired.append(True))
-        self._loop.run(until=lambda: expired or condition())
+        self._loop.run(until=lambda: expired or self._links.is_muted or condition())
         timer.cancel()
 
 

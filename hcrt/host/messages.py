@@ -31,6 +31,7 @@ class MessageRouter:
         self._undelivered = UndeliveredMessages(
             loop, rundir.undelivered, run_state, self._directory, send, blame
         )
+        self.keep = self._undelivered.keep
         self.close = self._undelivered.discard_ended
 
     def handle(self, node: int, event: ForHost, blobs: Sequence[Blob]) -> None:

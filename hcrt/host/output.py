@@ -1,17 +1,18 @@
 """Takes jobs' output to their logs, or to the client that echoes it, no faster than those can take it."""
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
 from hcrt.fabric.control import ToNode
-from hcrt.host.lifecycle.core import AppendLog, Blamed
+from hcrt.host.lifecycle.core import AppendLog, Blamed, RewindLog
 from hcrt.host.recorder import Recorder
 from hcrt.host.sessions import Session
 from hcrt.schedule.records import Call
 from hcrt.schedule.state import JobEntry
 from hcrt.store import logs
 from hcrt.wire.control import HoldOutput
+from hcrt.wire.requests import Printed
 
 LONGEST_LOG = 8 << 30
 _ALWAYS_ALLOWED = 1 << 20  # A disk that has no room for this is full, which is not the job's fault.
@@ -57,8 +58,10 @@ class OutputRouter:
         self._blame = blame
         self._echoes = echoes
         self._disk = _Sink(send, _MOST_UNWRITTEN)
-        self._clients: dict[Session, _Sink] = {}
+        self._clients: dict[int, _Sink] = {}
         self._logged: dict[int, int] = {}  # By job, the bytes of its attempt's log.
+        self._lines: defaultdict[int, Counter[int]] = defaultdict(Counter)  # Its lines, by job and rank.
+        self._repeated: dict[int, Counter[int]] = {}  # Likewise, those about to come that it has already.
         self._faults: dict[int, str] = {}
         self._unseen: dict[int, int] = {}  # The sizes of echoed logs that the client may still read.
         self._kept: deque[tuple[int, int]] = deque()  # Those that it has, oldest first.
@@ -70,13 +73,17 @@ class OutputRouter:
             return
         size = self._logged.get(job, 0)
         if self._echoes and follower:
-            follower.news.printed.append((job, lines))
-            if follower not in self._clients:
-                self._clients[follower] = _Sink(self._send, _MOST_UNECHOED)
-            self._clients[follower].add(output)
+            follower.news.printed.append(Printed(job, lines, (output.crew, output.rank), output.serial))
+            if follower.id not in self._clients:
+                self._clients[follower.id] = _Sink(self._send, _MOST_UNECHOED)
+            self._clients[follower.id].add(output)
             if isinstance(self._jobs[job].task, Call):  # Its output is no part of its result.
                 self._logged[job] = 0
                 return
+        self._lines[job][output.rank] += (count := lines.count(b"\n"))
+        if job in self._repeated and (known := min(count, self._repeated[job][output.rank])):
+            self._repeated[job][output.rank] -= known
+            lines = output.lines = lines.split(b"\n", known)[-1]
         size = self._logged[job] = size + len(lines)
         if size > _ALWAYS_ALLOWED and size > min(LONGEST_LOG, self._recorder.free):
             self._refuse(job, size)
@@ -85,12 +92,25 @@ class OutputRouter:
         self._disk.add(output)
         self._recorder.when_written(partial(self._disk.remove, len(lines)))
 
+    def lines(self, job: int, rank: int) -> int:
+        """Return how many lines a rank has printed in this attempt."""
+        return self._lines[job][rank] if job in self._lines else 0
+
+    def rewind(self, command: RewindLog, counts: Callable[[int], Counter[int]]) -> None:
+        """`counts` gives the lines of each rank in a job's log, as the last host has left it."""
+        logged = counts(command.job)[command.rank] if command.again else command.before
+        known = min(max(logged - command.before, 0), command.again)
+        self._lines[command.job][command.rank] = logged - known
+        self._repeated.setdefault(command.job, Counter())[command.rank] = known
+
     def begin_again(self, job: int, remark: str, follower: Session | None) -> None:
         """Mark the start of a later attempt."""
         self._faults.pop(job, None)
+        self._lines.pop(job, None)
+        self._repeated.pop(job, None)
         self._recorder.remark(job, remark)
         if self._logged.pop(job, None) is not None and self._echoes and follower:
-            follower.news.printed.append((job, logs.remark(remark)))
+            follower.news.printed.append(Printed(job, logs.remark(remark)))
 
     def fault(self, job: int) -> str:
         """Return why a job has failed even if it ended well, or ""."""
@@ -99,11 +119,13 @@ class OutputRouter:
     def close(self, job: int, is_followed: bool) -> None:
         if job in self._logged:
             self._faults.pop(job, None)
+            self._lines.pop(job, None)
+            self._repeated.pop(job, None)
             if (size := self._logged.pop(job)) and self._echoes and is_followed:
                 self._unseen[job] = size + _BLOCK
 
     def echoed(self, session: Session, size: int) -> None:
-        if sink := self._clients.get(session):
+        if sink := self._clients.get(session.id):
             sink.remove(size)
 
     def seen(self, jobs: list[int]) -> None:
@@ -119,7 +141,7 @@ class OutputRouter:
 
     def leave(self, session: Session) -> None:
         self.echoed(session, 1 << 62)
-        self._clients.pop(session, None)
+        self._clients.pop(session.id, None)
 
     def _refuse(self, job: int, size: int) -> None:
         limit = f"the limit of {LONGEST_LOG >> 30} GiB"

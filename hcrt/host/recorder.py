@@ -52,9 +52,9 @@ class _Round:
 
 
 class Recorder:
-    def __init__(self, loop: Loop, rundir: RunDirectory, durable: bool) -> None:
+    def __init__(self, loop: Loop, rundir: RunDirectory, durable: bool, locked: int | None = None) -> None:
         self.rundir = rundir
-        self.journal = Journal(rundir)
+        self.journal = Journal(rundir, locked)
         self._loop = loop
         self._durable = durable
         self._free = shutil.disk_usage(rundir.path).free

@@ -1,21 +1,24 @@
 """Does what clients ask, and tells them what becomes of their jobs."""
 
 import logging
+import socket
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 from hcrt.errors import Refused
 from hcrt.host.admin import AdminRequests
 from hcrt.host.calls import Calls
+from hcrt.host.lifecycle.core import Pickle
 from hcrt.host.output import OutputRouter
+from hcrt.host.resizing import Resizing
 from hcrt.host.sessions import Listener, Session
 from hcrt.host.shares import Shares
 from hcrt.host.unread import UnreadResults
-from hcrt.schedule.records import Call, Ended, Submitted
+from hcrt.schedule.records import Call, Ended, EndState, Submitted
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.tasks import check_task
-from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
 from hcrt.wire.budget import COUNTED, Budget
 from hcrt.wire.channel import encode
@@ -24,8 +27,12 @@ from hcrt.wire.requests import (
     Cancel,
     Check,
     Consumed,
+    Follow,
+    Hello,
     IsStopping,
+    NewJob,
     Request,
+    Resize,
     Revise,
     Seen,
     Share,
@@ -37,6 +44,8 @@ from hcrt.wire.requests import (
     Withdraw,
 )
 
+_ABSENCE = 60.0  # Seconds for which the calls of the last host's clients wait for them.
+
 _log = logging.getLogger(__name__)
 
 
@@ -44,21 +53,27 @@ class RequestHandler:
     def __init__(
         self,
         loop: Loop,
-        rundir: RunDirectory,
+        sock: socket.socket,
         scheduler: Scheduler,
         calls: Calls,
         shares: Shares,
         admin: AdminRequests,
+        resizing: Resizing,
         output: OutputRouter,
         budget: Budget,
         stop: Callable[[str], None],
     ) -> None:
-        self.listener = Listener(loop, rundir, self._serve, self._on_leave)
+        self.listener = Listener(loop, sock, self._serve, self._on_leave)
         self._scheduler = scheduler
         self._run_state = scheduler.run_state
         self._calls = calls
         self._shares = shares
         self._admin = admin
+        self._resizing = resizing
+        self._absent: dict[int, Session] = {}  # The last host's clients, until they are back.
+        self._followed: defaultdict[Session, list[int]] = defaultdict(
+            list
+        )  # The calls that they have sent again.
         self._output = output
         self._budget = budget
         self._unread = UnreadResults(scheduler, budget)
@@ -71,12 +86,22 @@ class RequestHandler:
         self._attempts: list[Callable[[], bool]] = []  # Each is made in every round until it succeeds.
         self._reviser: Session | None = None
 
+    def await_clients(self) -> None:
+        """Collect the news for the clients that followed unfinished jobs under the last host."""
+        for job in self._run_state.jobs.values():
+            if job.ended is None and job.stream[0]:
+                self._followers[job.id] = self._absentee(job.stream[0])
+        self.listener.loop.after(_ABSENCE, self._give_up_absentees)
+
+    def retell(self, job: int, values: list[Pickle]) -> None:
+        self._absentee(self._run_state.jobs[job].stream[0]).tell_ending(self._ending(job), values, 0)
+
     def announce_start(self, job: int) -> None:
         if session := self._followers.get(job):
             session.news.started.append(job)
 
     def follower(self, job: int) -> Session | None:
-        return self._followers.get(job)
+        return self._followers.get(job) or self._absent.get(self._run_state.jobs[job].stream[0])
 
     def announce_end(self, record: Ended) -> None:
         values = self._calls.close(record.id)
@@ -112,6 +137,12 @@ class RequestHandler:
                     self._output.echoed(session, request.echoed)
                 case Consumed():
                     self._unread.remove((session.id, request.stream), request.weight)
+                case Hello():
+                    session.reply(ticket, self._greet(session, request))
+                case Follow():
+                    self._follow(session, request, blobs)
+                case Resize():
+                    self._resizing.serve(session, ticket, request)
                 case Withdraw():
                     self._withdraw(session, ticket, request)
                 case Revise():
@@ -126,11 +157,12 @@ class RequestHandler:
                 case Wait(jobs=list(jobs)):
                     self._wait(session, ticket, jobs)
                 case Share():
-                    session.shares.add(share := self._shares.publish(blobs[0]))
+                    session.shares.add(share := self._shares.publish(blobs[0], request.share))
                     session.reply(ticket, share)
                 case Unshare():
-                    session.shares.remove(request.share)
-                    self._shares.drop(request.share)
+                    if request.share in session.shares:  # The last host may have been asked already.
+                        session.shares.remove(request.share)
+                        self._shares.drop(request.share)
                     session.reply(ticket)
                 case IsStopping():
                     session.reply(ticket, self.is_stopping)
@@ -161,10 +193,56 @@ class RequestHandler:
             if request.follow:
                 self._followers[job] = session
             if isinstance(new.task, Call):
-                self._calls.add(job, new.call, new.shares, blobs)
-                for need in new.needs:
-                    self._calls.await_input(self._calls.pending[job], need, session.unseen.get(need))
+                self._add_call(job, new, blobs, session.unseen)
         return first
+
+    def _add_call(self, job: int, new: NewJob, blobs: Sequence[Blob], results: Mapping[int, Pickle]) -> None:
+        self._calls.add(job, new.call, new.shares, blobs)
+        for need in new.needs:
+            self._calls.await_input(self._calls.pending[job], need, results.get(need))
+
+    def _absentee(self, client: int) -> Session:
+        if client not in self._absent:
+            self._absent[client] = Session(self.listener, None, 0)
+            self._absent[client].id = client
+        return self._absent[client]
+
+    def _give_up_absentees(self) -> None:
+        while self._absent:
+            self._on_leave(self._absent.popitem()[1])
+
+    def _greet(self, session: Session, hello: Hello) -> list[int]:
+        session.id, jobs = hello.client, self._run_state.jobs
+        if absent := self._absent.pop(hello.client, None):
+            session.take_place_of(absent)
+            self._followers |= {job: session for job, each in self._followers.items() if each is absent}
+        later = range(len(jobs) if hello.last_job is None else hello.last_job, len(jobs))
+        return [job + 1 for job in later if jobs[job + 1].stream[0] == hello.client]
+
+    def _follow(self, session: Session, request: Follow, blobs: Sequence[Blob]) -> None:
+        for each in request.jobs:
+            job, is_call = self._run_state.jobs[each.job], isinstance(each.new.task, Call)
+            if job.ended is not None:
+                if job.id in self._followers or job.id in session.unseen:  # The news is on its way.
+                    continue
+                if not (is_call and job.state == "done"):
+                    session.tell_ending(self._ending(job.id), [], 0)  # A client ignores any but the first.
+                    continue
+                self._scheduler.repeat(time.time(), job.id)
+            job.stream, self._followers[job.id] = (session.id, each.new.stream), session
+            if is_call:
+                inputs = {
+                    need: blobs[one] if isinstance(one, int) else one for need, one in each.inputs.items()
+                }
+                self._add_call(job.id, each.new, blobs, ChainMap(inputs, session.unseen))
+                self._followed[session].append(job.id)
+        if request.is_last:
+            self._scheduler.unpark(time.time(), self._followed.pop(session, ()))
+
+    def _ending(self, number: int) -> Ended:
+        job = self._run_state.jobs[number]
+        assert job.ended is not None
+        return Ended(job.ended, number, cast(EndState, job.state), job.note, job.exit_code)
 
     def _withdraw(self, session: Session, ticket: int, request: Withdraw) -> None:
         if self._reviser not in (None, session):
@@ -234,14 +312,17 @@ class RequestHandler:
         """Nobody else can get the results of a client's calls. Its commands run on."""
         now = time.time()
         followed = [job for job, follower in self._followers.items() if follower is session]
-        if calls := sum(job in self._calls.pending for job in followed):
-            _log.info("client %d has gone, so its %d unfinished calls are cancelled", session.pid, calls)
+        calls = [job for job in followed if isinstance(self._run_state.jobs[job].task, Call)]
+        if calls:
+            _log.info("client %d has gone, so its %d unfinished calls are cancelled", session.pid, len(calls))
         for job in followed:
             del self._followers[job]
-            if job in self._calls.pending:
-                self._scheduler.cancel(now, job, running=True)
-        self._unread.leave(session.id)
-        self._output.leave(session)
+        for job in calls:
+            self._scheduler.cancel(now, job, running=True)
+        self._followed.pop(session, None)
+        if session.id:
+            self._unread.leave(session.id)
+            self._output.leave(session)
         if self._reviser is session:
             self._revise(Revise([]))
         for share in session.shares:

@@ -1,11 +1,11 @@
 """The host's socket, and its end of each client's connection."""
 
 import contextlib
-import itertools
 import logging
 import os
 import socket
 import struct
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,27 +13,28 @@ from typing import Any
 
 from hcrt.host.lifecycle.core import Pickle
 from hcrt.schedule.records import Ended
-from hcrt.store.rundir import RunDirectory
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel
 from hcrt.wire.loop import Callback, Loop
 from hcrt.wire.requests import Answer, Ending, Farewell, News, Payload, Refusal, Reply, Request
 
 _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+_PATIENCE = 1.0
 
 _log = logging.getLogger(__name__)
 
 
 class Session:
-    def __init__(self, listener: "Listener", sock: socket.socket, pid: int) -> None:
-        self.id = next(listener.ids)
+    def __init__(self, listener: "Listener", sock: socket.socket | None, pid: int) -> None:
+        """One without a socket collects the news for a client of the last host, until that is back."""
+        self.id = 0  # The client's own number, if it follows jobs.
         self.pid = pid
         self.context = 0
         self.shares: set[int] = set()
         # Results stay until the client has them, because it may meanwhile submit a job that needs one.
         self.unseen: dict[int, Pickle] = {}
         self._listener = listener
-        self._channel = LoopChannel(listener.loop, sock, Request, self._on_request, self._on_close)
+        self.channel = sock and LoopChannel(listener.loop, sock, Request, self._on_request, self._on_close)
         self._tickets = 0
         self._replies: list[Reply | Refusal] = []
         self._news, self._blobs = News([], [], []), list[Blob]()
@@ -50,8 +51,18 @@ class Session:
 
     @property
     def news(self) -> News:
-        self._listener.owed.add(self)
+        if self.channel:
+            self._listener.owed.add(self)
         return self._news
+
+    def take_place_of(self, absent: "Session") -> None:
+        self.unseen, self._told, self._news, self._blobs = (
+            absent.unseen,
+            absent._told,
+            absent._news,
+            absent._blobs,
+        )
+        self._listener.owed.add(self)
 
     def tell_ending(self, record: Ended, values: list[Pickle], weight: int) -> None:
         payloads = [value if isinstance(value, bytes) else self._enclose(value) for value in values]
@@ -76,14 +87,16 @@ class Session:
         return send
 
     def close(self, reason: str) -> None:
-        self._channel.send(Farewell(reason))
-        self._channel.close()
+        assert self.channel
+        self.channel.send(Farewell(reason))
+        self.channel.close()
 
     def _send(self, replies: Sequence[Answer], news: News, blobs: Sequence[Blob]) -> None:
+        assert self.channel
         for reply in replies:  # First, because they hold the ids that the news is about.
-            self._channel.send(reply)
+            self.channel.send(reply)
         if news.endings or news.started or news.printed:
-            self._channel.send(news, blobs)
+            self.channel.send(news, blobs)
 
     def _enclose(self, blob: Blob) -> Payload:
         self._blobs.append(blob)
@@ -94,8 +107,8 @@ class Session:
         self._listener.on_request(self, self._tickets, request, blobs)
 
     def _on_close(self) -> None:
-        if self._channel.error:
-            _log.info("client %d is dropped: %s", self.pid, self._channel.error)
+        if self.channel and self.channel.error:
+            _log.info("client %d is dropped: %s", self.pid, self.channel.error)
         self._listener.sessions.remove(self)
         self._listener.on_leave(self)
 
@@ -106,30 +119,39 @@ class Listener:
     def __init__(
         self,
         loop: Loop,
-        rundir: RunDirectory,
+        sock: socket.socket,
         on_request: Callable[[Session, int, Request, Sequence[Blob]], object],
         on_leave: Callable[[Session], object],
     ) -> None:
         self.loop = loop
         self.on_request = on_request
         self.on_leave = on_leave
-        self.ids = itertools.count(1)
         self.sessions: set[Session] = set()
         self.owed: set[Session] = set()  # Those with something to be sent once the journal is written.
-        self._rundir = rundir
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._unlink()  # A killed host's.
-        with rundir.socket_address() as address:
-            self._socket.bind(address)
-        self._socket.listen(4096)
+        self._socket = sock  # The agent's, so that clients can connect while one host follows another.
         loop.watch(self._socket.fileno(), self._accept)
 
     def flush(self, when_written: Callable[[Callback], object]) -> None:
         while self.owed:
             when_written(self.owed.pop().take_answers())
 
+    def when_sent(self, callback: Callback) -> None:
+        """Call back once the clients have all that they have been sent, but for any that is not reading."""
+        writes = {each.channel: each.channel.queued for each in self.sessions if each.channel}
+        deadline = time.monotonic() + _PATIENCE
+
+        def look() -> None:
+            if (
+                all(channel.has_sent(count) for channel, count in writes.items())
+                or time.monotonic() > deadline
+            ):
+                callback()
+            else:
+                self.loop.after(_PATIENCE / 500, look)
+
+        look()
+
     def close(self, reason: str) -> None:
-        self._unlink()
         self.loop.unwatch(self._socket.fileno())
         self._socket.close()
         for session in self.sessions:
@@ -145,7 +167,3 @@ class Listener:
             else:
                 _log.info("client %d is dropped: it belongs to another user, %d", pid, uid)
                 sock.close()
-
-    def _unlink(self) -> None:
-        with contextlib.suppress(FileNotFoundError), self._rundir.socket_address() as address:
-            os.unlink(address)

@@ -12,26 +12,26 @@ from hcrt.wire.roster import Roster
 
 
 class Shares:
-    def __init__(self, roster: Roster, send: ToNode, is_up: Callable[[int], bool]) -> None:
+    def __init__(self, roster: Roster, send: ToNode, is_up: Callable[[int], bool], first_id: int) -> None:
         self._roster = roster
         self._send = send
         self._is_up = is_up
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(first_id)
         self._held: dict[int, tuple[Blob, Sequence[int]]] = {}
 
-    def publish(self, blob: Blob) -> int:
-        """Give every machine a client's object."""
+    def publish(self, blob: Blob, share: int) -> int:
+        """Give every machine a client's object, under the id that it has, if any."""
         # A process needs up to three descriptors for each share, and dies if it runs out of them.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         if len(self._held) >= most:
             raise Refused(
                 f"a cube holds at most {most} shared objects: share one list of them, or raise `ulimit -Hn`"
             )
-        return self.spread(blob, self._roster.network.nodes)
+        return self.spread(blob, self._roster.network.nodes, share)
 
-    def spread(self, blob: Blob, nodes: Sequence[int]) -> int:
+    def spread(self, blob: Blob, nodes: Sequence[int], share: int = 0) -> int:
         """Give a blob to the machines of these nodes, and return its id."""
-        share = next(self._ids)
+        share = share or next(self._ids)
         self._held[share] = blob, nodes
         if members := self._roster.first_on_each_machine(filter(self._is_up, nodes)):
             # A node beside the host gets the blob without a copy.

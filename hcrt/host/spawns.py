@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from hcrt.host.lifecycle.core import StartCrew
 from hcrt.schedule.records import Command, Context
-from hcrt.schedule.state import JobEntry
+from hcrt.schedule.state import JobEntry, attempt_of
+from hcrt.wire.channel import encode
 from hcrt.wire.control import Plan, Spawn, pack_plan
 from hcrt.wire.environment import THREAD_VARIABLES
 from hcrt.wire.pmi import new_world_name
@@ -43,13 +44,11 @@ def spawn_commands(roster: Roster, start: StartCrew, context: Context) -> Iterat
         start.reusable, memory, options.gpus, start.after,
     )  # fmt: skip
     unsent = dict.fromkeys(numbers, pack_plan(plan))
+    work = encode(start.work) if start.work else b""
     for rank, node in enumerate(nodes):
-        cpus = roster.cpus(granted[rank * cores : (rank + 1) * cores]) if cores > 1 else []
-        yield node, Spawn(start.crew, rank, cpus, gpus[rank] if gpus else None, unsent.pop(names[rank], b""))
-
-
-def attempt_of(job: JobEntry) -> int:
-    return job.attempts + (job.state == "queued")
+        own = granted[rank * cores : (rank + 1) * cores]
+        cpus, seen = roster.cpus(own) if cores > 1 else [], gpus[rank] if gpus else None
+        yield node, Spawn(start.crew, rank, cpus, seen, unsent.pop(names[rank], b""), own, start.run, work)
 
 
 def folder_of(job: JobEntry, context: Context) -> str:

@@ -55,7 +55,7 @@ class UndeliveredMessages:
             if job.isdecimal() and rank.isdecimal() and int(job) in self._run_state.jobs:
                 self._add(int(job), path, _Copy(int(rank), None))
 
-    def keep(self, node: int, undelivered: Undelivered, blobs: Sequence[Blob]) -> None:
+    def keep(self, node: int | None, undelivered: Undelivered, blobs: Sequence[Blob]) -> None:
         job, rank = undelivered.to
         if self._run_state.jobs[job].state in _OVER_FOR_GOOD:
             return

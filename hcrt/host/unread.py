@@ -35,7 +35,8 @@ class UnreadResults:
         self._review(stream, count)
 
     def remove(self, stream: StreamId, weight: int) -> None:
-        count = self._counts[stream]
+        count = self._counts.setdefault(stream, _Count())
+        weight = min(weight, count.weight)  # The rest is of results that an earlier host has sent.
         count.weight -= weight
         while weight:  # A map's results are taken in order. For other jobs the order does not matter.
             job, whole = heappop(count.results)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from hcrt.fabric.links import Links
 from hcrt.wire.loop import Loop
+from hcrt.wire.requests import BEATS
 from hcrt.wire.roster import Roster
 
-_PERIOD = 1.0
 # On this machine the agent says when a node dies or is stopped. Elsewhere silence is all there is to go by,
 # and it must outlast a busy machine and a network's hiccup. It is counted in the host's own checks, so the
 # time that a whole run spends suspended does not count.
-_SILENT_CHECKS = 20
+_SILENT_CHECKS = BEATS
 # Much sooner, the fabric is told to go round the node. That costs one message a node, and spares the fabric
 # from flooding a report by each of its neighbours.
 _SUSPECT_CHECKS = 2
@@ -25,6 +25,7 @@ class Watch:
     def __init__(
         self,
         loop: Loop,
+        period: float,
         roster: Roster,
         links: Links,
         forget: Callable[[int], object],
@@ -46,7 +47,14 @@ class Watch:
         self._remote = {rank for rank in roster.nodes if not roster.nearby(rank)}
         self._checked = time.monotonic()
         self._missed: Counter[int] = Counter()  # Checks in a row.
-        loop.every(_PERIOD, self._check)
+        self._period = period
+        loop.every(period, self._check)
+
+    def silent_machines(self) -> list[str]:
+        """Return the machines of which no node has been heard for a while."""
+        machines = {rank: self._roster.members[rank].machine for rank in self._remote}
+        heard = (rank for rank in self._remote - self.silent if self._missed[rank] < _SILENT_CHECKS // 4)
+        return sorted({*machines.values()} - {machines[rank] for rank in heard})
 
     def heard_again(self, rank: int) -> None:
         self.silent.remove(rank)
@@ -72,7 +80,7 @@ class Watch:
             if was_suspect != (self._missed[rank] >= _SUSPECT_CHECKS):
                 self._tell_fabric(self._roster.nodes[rank], was_suspect)
             if self._missed[rank] == _SILENT_CHECKS:
-                self._give_up(rank, f"it has been silent for {_SILENT_CHECKS * _PERIOD:.0f} s")
+                self._give_up(rank, f"it has been silent for {_SILENT_CHECKS * self._period:.0f} s")
 
     def _give_up(self, rank: int, reason: str) -> None:
         del self._missed[rank]

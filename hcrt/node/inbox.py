@@ -95,4 +95,5 @@ class Inbox:
             if isinstance(result, Unreachable) and taken.origin not in fabric.dead:
                 self._answer(taken)  # The fabric takes seconds to give up, which paces this.
 
-        fabric.send(taken.origin, encode(taken), done=done)
+        if taken.origin in self._uplink.network:  # It may be from before the cube shrank.
+            fabric.send(taken.origin, encode(taken), done=done)

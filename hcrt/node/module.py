@@ -69,7 +69,9 @@ class Module:
 
     def detach(self) -> ModuleRecord:
         """Stop serving the worker, and return what another node needs in order to `resume`."""
-        return ModuleRecord(self._streams.detach(), self._failure)
+        return ModuleRecord(
+            self._streams.detach(), self._failure, self._uplink.transcriber.current[self.crew]
+        )
 
     def resume(self, record: ModuleRecord) -> None:
         self._streams.resume(record.streams)
@@ -104,6 +106,7 @@ class OwnModule(Module):
         self._safe_points = SafePoints(uplink, self.crew, self.page, self._channel)
         self._batches = Batches(uplink.loop, self.crew, rank, self.page, ends[4:], self._on_look)
         self._terminated = False
+        self._awaits_shares = False
         self._last_report: tuple[Report, Sequence[Blob]] | None = None  # It counts if the exit goes well.
         self._lookup: Lookup | None = None  # The worker's latest.
         uplink.workers[self.crew] = WorkerEnd(rank, self._channel, self.page)
@@ -115,6 +118,7 @@ class OwnModule(Module):
             case Batch():
                 self._batches.begin(command.count)  # At once, so that a `Recall` finds its jobs.
                 if command.shares:
+                    self._awaits_shares = True
                     self._shares.fetch(command.shares, lambda held: self._start(command, held))
                 else:
                     self._start(command, ())
@@ -145,6 +149,8 @@ class OwnModule(Module):
 
     def detach(self) -> ModuleRecord:
         record = super().detach()
+        if self._awaits_shares:  # Only the end of the node's world detaches such a module.
+            record.transcript.order, self._terminated = None, True
         record.inbox = self._inbox.detach(self.crew)
         record.outbox = self._outbox.detach(self._channel, self.page[slots.JOB])
         record.channel, record.lookup = self._channel.detach(), self._lookup
@@ -192,6 +198,7 @@ class OwnModule(Module):
         del self._uplink.workers[self.crew]
 
     def _start(self, batch: Batch, shares: Sequence[Blob]) -> None:
+        self._awaits_shares = False
         if not self._terminated:
             self._channel.send(batch, shares)
 

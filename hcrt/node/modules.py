@@ -1,5 +1,6 @@
 """The modules that a node holds, from their spawning or attaching until their exit or detaching."""
 
+import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from hcrt.node.shares import ShareFetcher
 from hcrt.node.uplink import Uplink
 from hcrt.wire import descendants, system
 from hcrt.wire import page as slots
-from hcrt.wire.agent import Attached, Claim, Exited, Released, Remark, Signal
+from hcrt.wire.agent import Attached, Claim, Exited, Released, Remark
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import (
@@ -23,6 +24,7 @@ from hcrt.wire.control import (
     Gone,
     ModuleMessage,
     Reattached,
+    Recall,
     Spawn,
     Terminate,
 )
@@ -38,9 +40,15 @@ class _Awaited(NamedTuple):
 
 class Modules:
     def __init__(
-        self, uplink: Uplink, agent: Channel, inbox: Inbox, outbox: Outbox, shares: ShareFetcher
+        self,
+        uplink: Uplink,
+        agent: Channel,
+        inbox: Inbox,
+        outbox: Outbox,
+        shares: ShareFetcher,
+        records: Records,
     ) -> None:
-        self.records = Records(uplink)
+        self.records = records
         self._uplink = uplink
         self._agent = agent
         self._parts = inbox, outbox, shares, agent
@@ -61,6 +69,7 @@ class Modules:
             self._agent.send(command)
         elif isinstance(command, Attach) and (record := self.records.take(command)):
             self._awaited[crew] = _Awaited(command, [], record)
+            self._uplink.transcriber.arrive(record.transcript, command.own)
             self._agent.send(Claim(crew, command.rank, command.own))
         elif isinstance(command, BarrierOut):
             self._agent.send(command)
@@ -78,6 +87,7 @@ class Modules:
                 module, command = self._modules.pop(event.crew), self._awaited[event.crew].command
                 assert isinstance(command, Detach)
                 self.records.send(command, module.rank, module.detach())
+                del self._uplink.transcriber.current[event.crew]
                 self._go_on(event.crew)
             case Exited():
                 self._exited(event)
@@ -85,9 +95,20 @@ class Modules:
             case Remark() | Failed() if event.crew in self._modules:
                 self._modules[event.crew].handle_agent(event)
 
-    def signal(self, number: int) -> None:
-        for crew in self._modules:
-            self._agent.send(Signal(crew, number))
+    def __len__(self) -> int:
+        return len(self._modules.keys() | self._awaited.keys())
+
+    def detach_all(self, move: int) -> None:
+        """Give every worker back to the agent, with no further job of its batch left to start."""
+        for crew in self._modules.keys() | self._awaited.keys():
+            self.handle_host(Recall(crew), ())
+            self.handle_host(Detach(crew, move, self._uplink.address), ())
+
+    def give_up_spawns(self) -> None:
+        for crew, awaited in self._awaited.items():
+            if isinstance(awaited.command, Spawn):
+                self._uplink.transcriber.current[crew].order = None
+                self._agent.send(Terminate(crew, signal.SIGKILL))
 
     def kill_remnants(self) -> None:
         """The agent has died, so the kernel kills each worker's process group. End what has left those."""

@@ -15,11 +15,23 @@ from hcrt.node.lease import Lease
 from hcrt.node.modules import Modules
 from hcrt.node.outbox import Outbox
 from hcrt.node.probes import inject, probe
-from hcrt.node.records import RecordHeader
+from hcrt.node.records import RecordHeader, Records
 from hcrt.node.shares import ShareFetcher
+from hcrt.node.transcriber import Transcriber
 from hcrt.node.uplink import Uplink
 from hcrt.topology.faults import Faults
-from hcrt.wire.agent import Attached, Exited, Keep, Rejoin, Released, Remark
+from hcrt.wire.agent import (
+    Attached,
+    Broken,
+    Exited,
+    Generation,
+    Keep,
+    Leave,
+    Rejoin,
+    Released,
+    Remark,
+    Suspend,
+)
 from hcrt.wire.blob import Blob, trim_pool
 from hcrt.wire.channel import LoopChannel
 from hcrt.wire.control import (
@@ -38,6 +50,7 @@ from hcrt.wire.control import (
     Probe,
     Quit,
     Restore,
+    Settled,
     Tally,
     Usage,
 )
@@ -45,37 +58,81 @@ from hcrt.wire.loop import Loop
 from hcrt.wire.mail import Envelopes, ForNode, Taken
 from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST, Roster
+from hcrt.wire.transcript import Transcript
 
-BEAT_PERIOD = 1.0
+_SPAWN_TIMEOUT = 2.0  # For the workers that are starting as the node leaves its world.
 
-_FromAgent = Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Usage | Crowded | Keep
+_FromAgent = (
+    Leave | Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Usage | Crowded | Keep
+)
 _decode_header = msgspec.msgpack.Decoder(Hold | Restore | RecordHeader | Probe | Envelopes | Taken).decode
 
 
 class Node:
-    def __init__(self, loop: Loop, links: Links, roster: Roster, agent: socket.socket) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        links: Links,
+        roster: Roster,
+        agent: socket.socket,
+        generation: Generation,
+        beat_period: float,
+        transcripts: list[Transcript],
+        records: dict[tuple[int, int, int], bytes],
+    ) -> None:
+        """The transcripts and records are those that the node's predecessor has left."""
         network, address = roster.network, roster.nodes[roster.rank]
         self._fabric = Fabric(loop, links, network, address, roster.ranks, self._deliver, self._on_faults)
         control = ControlChannel(links, roster.nearby, NodeCommand, self._handle_host)
-        self._uplink = uplink = Uplink(loop, links, control, self._fabric, network, address)
+        transcriber = Transcriber(roster.places)
+        transcriber.earlier = [transcript for transcript in transcripts if not transcript.move]
+        self._uplink = uplink = Uplink(loop, links, control, self._fabric, network, address, transcriber)
         self._agent = LoopChannel(loop, agent, _FromAgent, self._handle_agent, self._on_agent_lost)
         self._shares = ShareFetcher(uplink, self._agent)
-        self._inbox, self._outbox = Inbox(uplink), Outbox(uplink)
-        self._modules = Modules(uplink, self._agent, self._inbox, self._outbox, self._shares)
+        self._inbox, self._outbox = Inbox(uplink), Outbox(uplink, generation.first_id)
+        self._modules = Modules(
+            uplink, self._agent, self._inbox, self._outbox, self._shares, Records(uplink, records)
+        )
+        self._generation = generation
+        self._is_leaving = False
         self._view = FaultView([])
         self._quitting = False
-        loop.every(BEAT_PERIOD, self._beat)
+        loop.every(beat_period, self._beat)
         if not roster.nearby(HOST):
-            Lease(loop, links, self._modules.signal)
+            Lease(
+                loop,
+                beat_period,
+                links,
+                lambda held: self._agent.send(Suspend(held)),
+                self.break_off if generation.can_end else None,
+            )
 
     def run(self) -> None:
         gc.freeze()
-        self._uplink.loop.run(until=lambda: self._quitting)
+        self._uplink.loop.run(until=lambda: self._quitting or (self._is_leaving and not self._modules))
+        if self._is_leaving:
+            self._agent.send(self._modules.records.pack())
+            self._uplink.loop.run(until=lambda: self._agent.has_sent(self._agent.queued))
+
+    def break_off(self) -> None:
+        """MPI is of no more use. Have the agents form a new world, in which the workers go on."""
+        self._agent.send(Broken())
+        self._leave()
+
+    def _leave(self) -> None:
+        self._uplink.links.mute()
+        if not self._is_leaving:
+            self._is_leaving = True
+            self._modules.detach_all(-self._generation.first_id)  # No host numbers a move like that.
+            self._uplink.loop.after(_SPAWN_TIMEOUT, self._modules.give_up_spawns)
 
     def _handle_host(self, _: int, command: Message, blobs: Sequence[Blob]) -> None:
         match command:
             case ModuleMessage():
+                self._uplink.transcriber.command(command)
                 self._modules.handle_host(command, blobs)
+            case Settled():
+                self._uplink.transcriber.settle(command)
             case Drop():
                 self._agent.send(command)
             case Hold():
@@ -107,6 +164,10 @@ class Node:
 
     def _handle_agent(self, event: Any, blobs: Sequence[Blob]) -> None:
         match event:
+            case Leave():
+                while self._uplink.loop.poller() == 0:  # The host's last commands.
+                    pass
+                self._leave()
             case Keep():
                 self._shares.fetched(event.share, blobs)
             case Joined() | BarrierIn() | Usage() | Crowded():

@@ -69,9 +69,9 @@ class _Thread:
 
 
 class Outbox:
-    def __init__(self, uplink: Uplink) -> None:
+    def __init__(self, uplink: Uplink, first_serial: int) -> None:
         self._uplink = uplink
-        self._serials = itertools.count(1)
+        self._serials = itertools.count(first_serial)
         self._addresses: dict[Party, Address] = {}
         self._held: dict[Party, _Held] = {}
         self._out: dict[int, tuple[Envelope, _Sending]] = {}
@@ -163,9 +163,9 @@ class Outbox:
             if sender[0] == running:
                 self._threads.setdefault(channel, {})[sender, to] = thread
             elif thread.last:
-                self._leave_with_host(sender, to, thread)
+                self._leave_with_host(channel, sender, to, thread)
 
-    def _leave_with_host(self, sender: Party, to: Party, thread: _Thread) -> None:
+    def _leave_with_host(self, channel: LoopChannel, sender: Party, to: Party, thread: _Thread) -> None:
         taken = next((message.previous for message, _ in thread.untaken.values()), thread.last)
         posts = [Post([MessageHeader(sender, 0, to, 0, 0, taken, False)], b"", "single", True)]
         blobs: list[Blob] = []
@@ -174,7 +174,10 @@ class Outbox:
             posts.append(Post([message], len(blobs) if isinstance(body, Blob) else body, sending.mode, True))
             if isinstance(body, Blob):
                 blobs.append(body)
-        self._uplink.tell(Undelivered(to, posts), blobs)
+        self._uplink.tell(copy := Undelivered(to, posts), blobs)
+        for crew, worker in self._uplink.workers.items():
+            if worker.channel is channel:
+                self._uplink.transcriber.event(crew, copy, blobs)
 
     def _send(self, sending: _Sending) -> None:
         if self._kept.keys().isdisjoint(sending.messages):  # Its sender has moved, and taken it along.

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from hcrt.fabric.control import ControlChannel
 from hcrt.fabric.fabric import Fabric
 from hcrt.fabric.links import Links
+from hcrt.node.transcriber import Transcriber
 from hcrt.topology.network import Network
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import LoopChannel
+from hcrt.wire.control import ModuleMessage
 from hcrt.wire.loop import Callback, Loop
 from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST
@@ -31,9 +33,12 @@ class Uplink:
     fabric: Fabric
     network: Network
     address: int
+    transcriber: Transcriber
     workers: dict[int, WorkerEnd] = field(default_factory=dict)  # Those of hcrt's own, by crew.
 
     def tell(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
+        if isinstance(event, ModuleMessage):
+            self.transcriber.event(event.crew, event, blobs)
         self.control.send(HOST, event, blobs)
 
     def host_is_behind(self) -> bool:

@@ -14,6 +14,9 @@ from hcrt.errors import Refused
 
 _SLURM_INTERACTIVE_STEP = "4294967290"  # The shell of `salloc`, under `use_interactive_step`.
 
+# Far more nodes than cores is a typing error that would swamp the machine.
+MOST_NODES_PER_CORE = 64
+
 
 class Allocation(NamedTuple):
     system: str

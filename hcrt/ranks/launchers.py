@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hcrt.errors import Refused
@@ -13,6 +13,22 @@ from hcrt.ranks.batch import Allocation, allocation, in_slurm_step
 from hcrt.wire.environment import GPU_VARIABLES, OPEN_MPIRUN_UNBOUND, own_environment
 from hcrt.wire.mpi import mpi_library
 
+AGENT = sys.executable, "-P", "-m", "hcrt.agent"
+
+# The options of Hydra and of Open MPI that say where processes go. Each takes one value.
+_PLACING = {
+    "hosts",
+    "host",
+    "H",
+    "f",
+    "hostfile",
+    "machinefile",
+    "machine",
+    "machines",
+    "ppn",
+    "perhost",
+    "N",
+}
 _OPEN_MPIRUN_DEFAULTS = {
     **OPEN_MPIRUN_UNBOUND,
     # It would count the host's rank as one too many. By core, version 5 would fill only the first machine.
@@ -40,19 +56,26 @@ def launch_command(size: int, mpiexec_args: Sequence[str]) -> LaunchCommand:
     if granted.system != "Slurm":
         hosts = ",".join(f"{name}:1" for name in nodes)
         return LaunchCommand([find_mpiexec(), "-host", hosts, "-n", str(len(nodes))], ranks)
-    # srun itself, unlike an mpiexec above it, signals every agent and gives each its machine's own GPUs.
+    return LaunchCommand(_srun(list(nodes)), ranks)
+
+
+def command_for(machine: str, mpiexec_args: Sequence[str]) -> list[str]:
+    """Return how to start one process on one of the machines of a cube that was started with these words."""
+    granted = None if mpiexec_args or "HCRT_MPIEXEC" in os.environ else allocation()
+    if granted and granted.system == "Slurm":
+        return _srun([machine])
+    placing = {at for at, word in enumerate(mpiexec_args) if word[:1] == "-" and word.lstrip("-") in _PLACING}
+    others = [word for at, word in enumerate(mpiexec_args) if not {at, at - 1} & placing]
+    return [find_mpiexec(), *others, "-host", machine, "-n", "1"]
+
+
+def _srun(machines: Sequence[str]) -> list[str]:
+    """srun itself, unlike an mpiexec above it, signals every agent and gives each its machine's own GPUs."""
     plugins = subprocess.run(["srun", "--mpi=list"], capture_output=True, text=True)
     mpi = "pmi2" if "pmi2" in plugins.stdout + plugins.stderr else "none"
-    place = f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"
-    manner = (
-        "--ntasks-per-node=1",
-        "--whole",
-        "--overlap",
-        "--cpu-bind=none",
-        "--kill-on-bad-exit",
-        "--export=ALL",
-    )
-    return LaunchCommand(["srun", f"--mpi={mpi}", *place, *manner], ranks)
+    place = f"--nodes={len(machines)}", f"--ntasks={len(machines)}", f"--nodelist={','.join(machines)}"
+    manner = "--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none", "--export=ALL"
+    return ["srun", f"--mpi={mpi}", *place, *manner, "--no-kill", "--kill-on-bad-exit=0"]
 
 
 def deal(size: int, granted: Allocation) -> dict[str, int]:
@@ -85,9 +108,9 @@ def find_mpiexec() -> str:
     raise Refused("cannot find mpiexec, which starts hcrt on other machines: name a launcher in HCRT_MPIEXEC")
 
 
-def launcher_environment(words: Sequence[str]) -> dict[str, str]:
+def launcher_environment(words: Sequence[str], own: Mapping[str, str] | None = None) -> dict[str, str]:
     """Return the environment for a launcher's command or, if there is none, for the agent itself."""
-    env = own_environment()
+    env = own_environment() if own is None else dict(own)
     if not words:
         return env
     hidden: tuple[str, ...] = ()

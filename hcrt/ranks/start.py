@@ -10,27 +10,43 @@ import queue
 import signal
 import socket
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import mpi4py
+import msgspec
 
 from hcrt.errors import Refused
 from hcrt.fabric.environment import mpi_environment
+from hcrt.ranks.crashes import outlive_mpi
 from hcrt.wire import system
-from hcrt.wire.agent import READY, STOPPED, RankDown, Verdict
-from hcrt.wire.channel import Channel, LoopChannel
+from hcrt.wire.agent import STOPPED, Formed, Generation, Left, Verdict
+from hcrt.wire.channel import Channel
 from hcrt.wire.environment import network_settings
 from hcrt.wire.loop import Loop
 from hcrt.wire.mpi import mpi_library
 from hcrt.wire.pmi import public_name
-from hcrt.wire.requests import Settings, Stop
-from hcrt.wire.roster import HOST, Roster
+from hcrt.wire.requests import Settings
+from hcrt.wire.roster import Roster
+from hcrt.wire.transcript import Transcript, Transcripts, encode_with_blobs
 
 log = logging.getLogger(__name__)
 
+_opened_by_libraries: set[int] = set()
 
-def load_mpi(local_ranks: int, size: int) -> None:
-    """Load MPI and all that the ranks run, without initialising anything, so that they can be forked."""
+
+class Held(NamedTuple):
+    """What the first agent lends each host."""
+
+    lock: int
+    listener: socket.socket
+
+
+def load_mpi(local_ranks: int, size: int) -> set[int]:
+    """Load MPI and all that the ranks run, without initialising anything, so that they can be forked.
+
+    Return the descriptors that they need.
+    """
+    before = system.open_descriptors()
     library, env = mpi_library(), os.environ
     env.update(network_settings(env, local_ranks == size, library), PMI_SIZE=str(size))
     for name, value in mpi_environment(local_ranks, library.description).items():
@@ -38,12 +54,23 @@ def load_mpi(local_ranks: int, size: int) -> None:
     mpi4py.rc(initialize=False, finalize=False)
     for module in ("hcrt.host.host", "hcrt.node.node"):
         importlib.import_module(module)
+    _opened_by_libraries.update(system.open_descriptors() - before)
+    logs = (each.stream for each in logging.root.handlers if isinstance(each, logging.FileHandler))
+    return _opened_by_libraries | {stream.fileno() for stream in logs if stream}
 
 
-def live(roster: Roster, rank: int, settings: Settings, world: str, agent: socket.socket) -> NoReturn:
-    """Be the host or a node until the launch ends. No rank finalises MPI, which would wait for the dead."""
+def live(
+    roster: Roster,
+    rank: int,
+    settings: Settings,
+    generation: Generation,
+    given: Held | Left | None,
+    agent: socket.socket,
+) -> NoReturn:
+    """Be the host or a node until the world ends. No rank finalises MPI, which would wait for the dead."""
     try:
-        _take_part(roster, rank, settings, world, agent)
+        roster.rank = rank
+        _take_part(roster, settings, generation, given, agent)
     except SystemExit as error:
         log.warning("%s", error)
     except BaseException:
@@ -52,30 +79,44 @@ def live(roster: Roster, rank: int, settings: Settings, world: str, agent: socke
     os._exit(0)
 
 
-def _take_part(roster: Roster, rank: int, settings: Settings, world: str, agent: socket.socket) -> None:
+def _take_part(
+    roster: Roster,
+    settings: Settings,
+    generation: Generation,
+    given: Held | Left | None,
+    agent: socket.socket,
+) -> None:
     from mpi4py import MPI
 
     from hcrt.fabric.links import Links
     from hcrt.node.node import Node
+    from hcrt.node.records import unpack
 
-    loop, roster.rank = Loop(), rank
+    loop = Loop()
     MPI.Init_thread(MPI.THREAD_FUNNELED)
     if MPI.COMM_WORLD.size != len(roster.members):
         raise RuntimeError(
             f"{mpi_library().name} speaks neither PMI-1 nor PMIx: name another in MPI4PY_LIBMPI"
         )
-    for member, pid in zip(roster.members, MPI.COMM_WORLD.gather(os.getpid()) or (), strict=False):
-        member.pid = pid
-    links = Links(loop, MPI.COMM_WORLD, [member.machine for member in roster.members], public_name(world))
-    if rank == HOST:
-        verdict = _be_host(loop, links, roster, settings, agent)
-        agent.setblocking(True)
-        Channel(agent, None).send(Verdict(verdict))
+    transcripts, records = unpack(given) if isinstance(given, Left) else (None, {})
+    gathered = MPI.COMM_WORLD.gather((os.getpid(), encode_with_blobs(transcripts))) or []
+    machines = [member.machine for member in roster.members]
+    links = Links(loop, MPI.COMM_WORLD, machines, public_name(generation.world))
+    Channel(agent, None).send(Formed())
+    if isinstance(given, Held):
+        for member, (pid, _) in zip(roster.members, gathered, strict=True):
+            member.pid = pid
+        decode = msgspec.msgpack.Decoder(list[Transcript] | None).decode
+        found = {node: decode(gathered[rank][1]) for node, rank in roster.ranks.items()}
+        gathered.clear()
+        _be_host(loop, links, roster, settings, given, agent, generation, found)
         return
-    if not roster.nearby(HOST):
-        Channel(agent, None).send(Verdict(READY))
     system.die_with_parent(False)  # From here on it sees the agent go, and cleans up after it.
-    Node(loop, links, roster, agent).run()
+    node = Node(loop, links, roster, agent, generation, settings.beat, transcripts or [], records)
+    del transcripts, records
+    if generation.can_end and links.spans_machines:
+        outlive_mpi(loop, node.break_off, node.run)
+    node.run()
 
 
 @contextlib.contextmanager
@@ -91,37 +132,50 @@ def _logging_in_a_thread() -> Iterator[None]:
         root.handlers = handlers
 
 
-def _be_host(loop: Loop, links: Any, roster: Roster, settings: Settings, agent: socket.socket) -> str:
+def _be_host(
+    loop: Loop,
+    links: Any,
+    roster: Roster,
+    settings: Settings,
+    held: Held,
+    agent: socket.socket,
+    generation: Generation,
+    transcripts: Transcripts,
+) -> None:
     from hcrt.host.host import Host, cannot_go_on, dismiss_nodes
     from hcrt.host.recorder import Recorder
     from hcrt.store.rundir import RunDirectory
 
-    def handle(message: Stop | RankDown, _: object) -> None:
-        if isinstance(message, Stop):
-            host.stop(message.reason)
-        else:
-            host.watch.rank_down(message.rank, message.dead)
+    def tell_verdict() -> None:
+        agent.setblocking(True)
+        Channel(agent, None).send(Verdict(verdict))
 
+    verdict = ""
     try:
         with (
             _logging_in_a_thread(),
             contextlib.closing(
-                Recorder(loop, RunDirectory(settings.dir), not settings.temporary)
+                Recorder(loop, RunDirectory(settings.dir), not settings.temporary, held.lock)
             ) as recorder,
         ):
-            host = Host(loop, links, roster, settings, recorder)
+            host = Host(
+                loop, links, roster, settings, recorder, held.listener, agent, generation, transcripts
+            )
+            transcripts.clear()
             loop.on_signals(
                 [signal.SIGTERM, signal.SIGINT], lambda number: host.stop(signal.Signals(number).name)
             )
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            LoopChannel(loop, agent, Stop | RankDown, handle, lambda: None).send(Verdict(READY))
+            if generation.can_end and links.spans_machines:
+                outlive_mpi(loop, host.break_off, lambda: tell_verdict() if verdict else host.leave())
             gc.freeze()
             gc.set_threshold(20_000)  # Nearly all that the host allocates is freed by counting.
-            host.run()
+            if not host.run():
+                return
+        verdict = STOPPED
     except OSError as error:
-        return cannot_go_on(error)
+        verdict = cannot_go_on(error)
     except Refused as error:
-        return str(error)
-    finally:
-        dismiss_nodes(loop, links, roster)
-    return STOPPED
+        verdict = str(error)
+    dismiss_nodes(loop, links, roster)
+    tell_verdict()

@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from hcrt.schedule.backfill import Head, Reservation
-from hcrt.schedule.commands import Command, Grant, Placement, Shape, Start
+from hcrt.schedule.commands import Command, Gpus, Grant, Placement, Shape, Start
 from hcrt.schedule.mover import Mover
 from hcrt.schedule.nodeset import NodeSet
 from hcrt.schedule.queue import Kind, Queue
@@ -66,6 +66,13 @@ class Dispatcher:
         batch = self._queue.take(kind, 1)
         self._grant(now, next(self._ids), kind, batch, placement)
         self.granted[batch[0]].borrowed = True
+
+    def adopt(self, jobs: list[int], shape: Shape, placement: Placement, ends: float, gpus: Gpus) -> Grant:
+        """Make a grant for workers that an earlier host has started."""
+        grant = Grant(next(self._ids), jobs, shape, placement, ends, (False,), gpus)
+        self.granted.update(dict.fromkeys(jobs, grant))
+        self._space.hold(grant)
+        return grant
 
     def drop_claims(self) -> None:
         self.claims.clear()

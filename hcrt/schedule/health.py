@@ -11,7 +11,8 @@ FROZEN_SECONDS = 60.0  # How long jobs wait for a node that has stopped answerin
 
 
 class Health:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, short_until: float = 0.0) -> None:
+        self.short_until = short_until  # Until then, machines that are missing are waited for.
         self._space = space
         self._obstacle = lru_cache(1024)(space.obstacle)
         self._living = space.present  # Frozen and drained nodes too: they may come back.
@@ -25,7 +26,7 @@ class Health:
 
     def never(self, shape: Shape) -> str:
         """Say why a job can never run in this launch; "" if it can."""
-        return self._obstacle(shape, self._living)
+        return "" if self.short_until else self._obstacle(shape, self._living)
 
     def obstacle(self, shape: Shape) -> str:
         """Say why a job could not run now even on an idle cube; "" if it could."""
@@ -50,11 +51,18 @@ class Health:
         self._living |= 1 << node
         self._update()
 
+    @property
+    def deadlines(self) -> list[float]:
+        return [*self.frozen.values(), *filter(None, [self.short_until])]
+
     def give_up(self, now: float) -> bool:
         """Stop waiting for nodes that have been frozen too long, and say whether there were any."""
         overdue = [node for node, deadline in self.frozen.items() if deadline <= now]
         for node in overdue:
             self.down(now, node, for_good=True)
+        if 0 < self.short_until <= now:
+            self.short_until = 0.0
+            return True
         return bool(overdue)
 
     def _update(self) -> None:

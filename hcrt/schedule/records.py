@@ -91,13 +91,14 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
 
 class Launched(Event):
-    """A host took charge of the run. Whatever was running before it is queued again."""
+    """A host took charge of the run. Whatever was running is queued again, unless it `continues`."""
 
     topology: str
     allocator: str
     queue: str
     sites: list[Site]
     preload: tuple[str, ...] = ()
+    continues: bool = False  # Workers may have outlived the last host. Each job is `Adopted` or `Requeued`.
 
 
 class Context(Event):
@@ -121,6 +122,7 @@ class Submitted(Event):
     # For a job file's job, the digests of its scripts, inputs and filled templates. Format 1 has none.
     files: dict[str, str] | None = None
     parent: int = 0  # The job that submitted it.
+    client: int = 0  # The number by which a client that follows it is known to any host.
 
 
 class Redefined(Event):
@@ -150,6 +152,13 @@ class Started(Event):
     nodes: tuple[int, ...]  # In rank order; each rank has `threads` of them, and runs on the first.
 
 
+class Adopted(Event):
+    """The job has run on through a change of hosts. Its nodes now have these addresses."""
+
+    id: int
+    nodes: tuple[int, ...]
+
+
 class Noted(Event):
     """Why a job waits, or what is odd about a running one."""
 
@@ -162,7 +171,8 @@ class Requeued(Event):
     reason: str
     # What ended the attempt. Only a failure spends a retry, and "reopened" starts the count again.
     # So does "changed": after an edit of the job file, all that the job has done so far is void.
-    cause: Literal["failure", "node", "interrupted", "reopened", "changed"]
+    # "unstarted" takes back a start that had not reached all the job's nodes when their host was lost.
+    cause: Literal["failure", "node", "interrupted", "unstarted", "reopened", "changed"]
     restart: bool = False  # The job's checkpoints no longer count.
 
 
@@ -247,6 +257,7 @@ Record = (
     | Removed
     | Revised
     | Started
+    | Adopted
     | Noted
     | Requeued
     | Moving

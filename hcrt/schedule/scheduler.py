@@ -5,20 +5,22 @@ After each round of events the driver calls `plan`, writes `take_records` to the
 out the commands. A report that comes late or twice is ignored.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from typing import Any, Literal
 
 from hcrt.errors import Refused
 from hcrt.schedule.checks import check_numbers, check_queue, shape_of
-from hcrt.schedule.commands import Command, Grant, Halt, Move
+from hcrt.schedule.commands import Command, Gpus, Grant, Halt, Move, Placement
 from hcrt.schedule.dependencies import Dependencies, dependents
 from hcrt.schedule.dispatcher import Dispatcher
-from hcrt.schedule.health import Health
+from hcrt.schedule.health import FROZEN_SECONDS, Health
 from hcrt.schedule.loans import Loans
 from hcrt.schedule.mover import FIRST_REST, LoopState, Mobility, Mover, Reports
+from hcrt.schedule.nodeset import NodeSet, node_set
 from hcrt.schedule.queue import Queue
 from hcrt.schedule.records import (
+    Adopted,
     Call,
     Ended,
     EndState,
@@ -40,8 +42,16 @@ MAX_LOSSES = 3  # A job that loses a node more often than this may well be what 
 
 
 class Scheduler:
-    def __init__(self, run_state: RunState, launched: Launched, batching: bool = True) -> None:
-        """Take charge of a run, and queue its unfinished jobs."""
+    def __init__(
+        self,
+        run_state: RunState,
+        launched: Launched,
+        batching: bool = True,
+        *,
+        has_clients: bool = False,
+        awaits_machines: bool = False,
+    ) -> None:
+        """Take charge of a run, and queue its unfinished jobs. Calls wait for clients that live on."""
         check_queue(launched.queue)
         self.run_state = run_state
         self._jobs = run_state.jobs
@@ -50,7 +60,7 @@ class Scheduler:
         assert run_state.network
         self.network = run_state.network
         self._space = space = Space(run_state.network, launched.allocator, launched.sites)
-        self._health = Health(space)
+        self._health = Health(space, launched.time + FROZEN_SECONDS if awaits_machines else 0.0)
         self._queue = Queue(run_state.jobs, batching, self._health.obstacle)
         self._dependencies = Dependencies(run_state.jobs)
         self._loans = Loans(space, self._queue)
@@ -62,10 +72,13 @@ class Scheduler:
         self._failures_left = inf
         self.warm = space.warm  # The driver keeps in it the `nodes` of grants that have a warm crew.
         self.next_plan_at: float | None = None
-        for job in [job for job in run_state.jobs.values() if job.state == "queued"]:
-            if isinstance(job.task, Call):
+        unfinished = [job for job in run_state.jobs.values() if job.ended is None]
+        # The calls whose pickles went with the last host.
+        self._parked = {job.id for job in unfinished if isinstance(job.task, Call)}
+        for job in unfinished:
+            if job.id in self._parked and not has_clients:
                 self._end(Ended(launched.time, job.id, "cancelled", "its call was lost with the last launch"))
-            else:
+            elif job.state == "queued" and not launched.continues:
                 self._admit(launched.time, job)
 
     def record(self, record: Record) -> None:
@@ -85,13 +98,19 @@ class Scheduler:
         """Whether some nodes that are shown as free are still held, while an ended job's workers go."""
         return any(not grant.jobs for grant in self._space.grants.values())
 
+    def is_in_use(self, nodes: NodeSet) -> bool:
+        """Whether any of these nodes has a grant, or is part of a move."""
+        targets = (transfer.target for move, _ in self.mover.moves.values() for transfer in move.transfers)
+        taken = (*targets, *(grant.nodes for grant in self._space.grants.values()))
+        return any(nodes & node_set(each) for each in taken)
+
     def plan(self, now: float) -> list[Command]:
         due = self.next_plan_at is not None and now >= self.next_plan_at
         if not (self._changed or due) or self.run_state.stopped:
             return []
         health, dispatcher, mover = self._health, self._dispatcher, self.mover
         mover.wake_at = inf
-        if health.frozen and health.give_up(now):
+        if (health.frozen or health.short_until) and health.give_up(now):
             self._reassess(now)
         if dispatcher.claims:
             for job in dispatcher.settle_claims(now):
@@ -105,16 +124,17 @@ class Scheduler:
         if mover.mobile and self._may_gather():
             dispatcher.commands += mover.gather(now)
         wake_at = mover.wake_at
-        if dispatcher.claims or health.frozen:
-            wake_at = min(wake_at, *health.frozen.values(), *(c.deadline for c in dispatcher.claims.values()))
+        if dispatcher.claims or health.frozen or health.short_until:
+            wake_at = min(wake_at, *health.deadlines, *(c.deadline for c in dispatcher.claims.values()))
         self.next_plan_at = None if wake_at == inf else wake_at
         self._changed = False
         commands, dispatcher.commands = dispatcher.commands, []
         return commands
 
-    def limit_failures(self, most: int) -> None:
-        """Start nothing more, except what running jobs wait for, once so many jobs have failed."""
-        self._failures_left = most
+    def limit_failures(self, most: int, since: float = inf) -> None:
+        """Start nothing more, except what running jobs wait for, once so many have failed since then."""
+        failed = (job for job in self._jobs.values() if job.state in ("failed", "timeout"))
+        self._failures_left = most - sum((job.ended or 0) >= since for job in failed)
 
     @property
     def has_given_up(self) -> bool:
@@ -128,6 +148,49 @@ class Scheduler:
         self._granted.clear()
         self.mover.mobile.clear()
         self.next_plan_at = None
+
+    # What a host does as it follows another.
+
+    def adopt(
+        self, now: float, like: int, jobs: list[int], nodes: tuple[int, ...], gpus: Gpus, is_over: bool
+    ) -> Grant:
+        """Grant these jobs the nodes where their workers are, or were. `like` is a job of their kind."""
+        options = self._jobs[like].options
+        shape, held = shape_of(options), node_set(nodes)
+        if is_over:  # Others may have its nodes and supplies by now.
+            shape, held = shape.without_supplies, 0
+        placement = Placement(nodes, tuple(self.network.pieces(set(nodes))), held & ~self._space.busy)
+        ends = (self._jobs[like].started or now) + (options.timeout or inf)
+        grant = self._dispatcher.adopt(jobs, shape, placement, ends, gpus)
+        grant.borrowed = placement.held != held or is_over
+        for job in filter(self.run_state.running.__contains__, jobs):
+            self.record(Adopted(now, job, nodes))
+        return grant
+
+    def end_takeover(self, now: float, lost: Mapping[int, str], begun: Collection[int]) -> None:
+        """Queue all that was not adopted. Of those jobs, some have `lost` a node, and some had `begun`."""
+        for job in map(self._jobs.__getitem__, sorted({*self.run_state.running, *begun})):
+            if job.id in self._granted or job.ended is not None:
+                continue
+            if job.id in lost:
+                self._lose_node(now, job.id, lost[job.id])
+            elif job.state != "queued":
+                cause: Literal["interrupted", "unstarted"] = "interrupted" if job.id in begun else "unstarted"
+                self.record(Requeued(now, job.id, "its host was lost as it started", cause))
+            elif not job.attempts:  # Its log is to show where the next attempt begins.
+                self.record(Started(now, job.id, ()))
+                self.record(Requeued(now, job.id, "one of its nodes was lost", "node"))
+        self._admit_anew(now)
+
+    def repeat(self, now: float, job: int) -> None:
+        """A call is done, but its client never got the result."""
+        self.record(Requeued(now, job, "its result was lost with the host", "reopened"))
+        self._parked.add(job)
+
+    def unpark(self, now: float, jobs: Iterable[int]) -> None:
+        """Their client has sent these calls again."""
+        self._parked.difference_update(jobs)
+        self._admit_anew(now)
 
     # What users ask for.
 
@@ -152,7 +215,7 @@ class Scheduler:
         stream: StreamId = (0, 0),
     ) -> int:
         job = len(self._jobs) + 1
-        self.record(Submitted(now, job, task, options, context, parameters, None, parent))
+        self.record(Submitted(now, job, task, options, context, parameters, None, parent, stream[0]))
         (entry := self._jobs[job]).stream = stream
         self._admit(now, entry)
         return job
@@ -311,11 +374,8 @@ class Scheduler:
         for grant, job in [(each, job) for each in grants for job in each.jobs]:
             self.began(now, grant.id, job)  # It may have run unseen, and may be what killed the node.
             self._leave(grant, job)
-            if self._jobs[job].losses < MAX_LOSSES:
-                self.record(Requeued(now, job, reason, "node"))
+            if self._lose_node(now, job, reason):
                 grant.returning += (job,)
-            else:
-                self._end(Ended(now, job, "failed", f"{reason}; it had lost {MAX_LOSSES} nodes before"))
         return grants
 
     def node_up(self, now: float, node: int) -> None:
@@ -333,6 +393,7 @@ class Scheduler:
         """A running job has its grant to itself, and so can move. With a `state` it is inside `iterate`."""
         if (entry := self.run_state.running.get(job)) and not (grant := self._granted[job]).borrowed:
             ends = grant.ends if seconds_left is None else min(grant.ends, now + seconds_left)
+            state = None if job in self._parked else state  # Its call is needed to enter it again.
             settled_at = now if state else (entry.started or 0) + FIRST_REST
             left = min(ends - now, now - (entry.started or 0) if seconds_left is None else inf)
             self.mover.mobile[job] = Mobility(grant, state, ends, embedded, settled_at, left)
@@ -351,6 +412,14 @@ class Scheduler:
         if move_id in self.mover.moves:
             self.mover.failed(now, move_id, reason)
             self._changed = True
+
+    def _lose_node(self, now: float, job: int, reason: str) -> bool:
+        """Return whether the job is to run again."""
+        if again := self._jobs[job].losses < MAX_LOSSES:
+            self.record(Requeued(now, job, reason, "node"))
+        else:
+            self._end(Ended(now, job, "failed", f"{reason}; it had lost {MAX_LOSSES} nodes before"))
+        return again
 
     def _admit(self, now: float, job: JobEntry) -> None:
         if job.options.after or job.options.after_any:
@@ -390,6 +459,8 @@ class Scheduler:
                 self._end(Ended(now, self._queue.take(kind, 1)[0], "failed", reason))
 
     def _enqueue(self, now: float, job: JobEntry) -> None:
+        if job.id in self._parked:
+            return
         self._changed = True
         kind = self._queue.push(job)
         if job.parent:

@@ -70,8 +70,8 @@ class Space:
         self._occupy(grant)
         if (shape := grant.shape).needs_supplies:
             gpus = []
-            for at in self._rank_machines(shape, grant.placement):
-                gpus.append(self._unclaimed[at].choose_gpus(shape))
+            for rank, at in enumerate(self._rank_machines(shape, grant.placement)):
+                gpus.append(grant.gpus[rank] if grant.gpus else self._unclaimed[at].choose_gpus(shape))
                 self._unclaimed[at].take(shape, gpus[-1])
             if shape.gpus:
                 grant.gpus = tuple(gpus)

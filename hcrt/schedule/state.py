@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from hcrt.schedule.records import (
+    Adopted,
     Alive,
     Call,
     Checkpointed,
@@ -45,7 +46,7 @@ from hcrt.schedule.records import (
 from hcrt.schedule.sizes import size_text
 from hcrt.topology.network import Network, parse_network
 
-StreamId = tuple[int, int]  # A client of this launch, and one of its maps or 0 for its other jobs.
+StreamId = tuple[int, int]  # A client, and one of its maps or 0 for its other jobs.
 
 
 class JobEntry(Struct, gc=False, eq=False):
@@ -91,6 +92,11 @@ class JobEntry(Struct, gc=False, eq=False):
         return basename(script if basename(program).startswith("python") else program)
 
 
+def attempt_of(job: JobEntry) -> int:
+    """Return the number of the attempt that is under way, or else of the next."""
+    return job.attempts + (job.state == "queued")
+
+
 def prerequisites(options: Options) -> Iterator[int]:
     """Yield the jobs that a job with these options waits for."""
     return job_ids(options.after + options.after_any)
@@ -133,6 +139,7 @@ class RunState:
             Removed: self._on_removed,
             Revised: self._on_revised,
             Started: self._on_started,
+            Adopted: self._on_adopted,
             Noted: self._on_noted,
             Requeued: self._on_requeued,
             Moving: self._on_moving,
@@ -247,9 +254,10 @@ class RunState:
         self.created, self.job_file = record, record.job_file
 
     def _on_launched(self, record: Launched) -> None:
-        self.requeue_running("its launch was lost")
-        for job in self.jobs.values():
-            job.losses = 0  # A launch that is killed takes its nodes along, which is no job's doing.
+        if not record.continues:
+            self.requeue_running("its launch was lost")
+            for job in self.jobs.values():
+                job.losses = 0  # A launch that is killed takes its nodes along, which is no job's doing.
         self.launch, self.stopped = record, None
         self.network = parse_network(record.topology, len(record.sites))
         self.node_states = {site.node: "up" for site in record.sites}
@@ -261,7 +269,7 @@ class RunState:
     def _on_submitted(self, record: Submitted) -> None:
         self.jobs[record.id] = JobEntry(
             record.id, record.task, record.options, record.context, record.parameters, record.time,
-            record.files, record.parent,
+            record.files, record.parent, stream=(record.client, 0),
         )  # fmt: skip
 
     def _on_redefined(self, record: Redefined) -> None:
@@ -294,6 +302,11 @@ class RunState:
         job.started = record.time
         job.attempts += 1
 
+    def _on_adopted(self, record: Adopted) -> None:
+        job = self.jobs[record.id]
+        job.state, job.nodes, job.network = "running", record.nodes, self.network
+        job.cpu_seconds = None  # Its workers report their totals.
+
     def _on_noted(self, record: Noted) -> None:
         self.jobs[record.id].note = record.reason
 
@@ -304,6 +317,8 @@ class RunState:
             job.failures += 1
         elif record.cause == "node":
             job.losses += 1
+        elif record.cause == "unstarted":
+            job.attempts -= 1
         elif record.cause != "interrupted":
             self._bring_back(job)
             if job.ended is not None:

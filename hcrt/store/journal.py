@@ -28,10 +28,11 @@ class _Heading(msgspec.Struct):
 class Journal:
     """The one writer of a run's journal."""
 
-    def __init__(self, rundir: RunDirectory) -> None:
+    def __init__(self, rundir: RunDirectory, locked: int | None = None) -> None:
+        """`locked` is what `rundir.lock` has returned, if that has been called."""
         self._rundir = rundir
         self._encoder = msgspec.json.Encoder()
-        self._fd = rundir.lock()
+        self._fd = rundir.lock() if locked is None else locked
         try:
             self._format = _check_format(rundir)
             self._size = _whole_size(self._fd)

@@ -4,8 +4,10 @@ The mark is ``o`` for stdout, ``e`` for stderr and ``h`` for a remark of hcrt's 
 had no newline. So each stream of each rank can be put together again byte for byte.
 """
 
+import contextlib
 import mmap
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,6 +18,8 @@ NEW_ATTEMPT = b"0h queued again"  # How the remark between two attempts begins.
 
 _STREAMS: dict[bytes, Stream] = {b"o": "o", b"e": "e", b"h": "h"}
 _LINE = re.compile(rb"^(-?\d+)([oehOEH]) (.*\n)", re.MULTILINE)
+_RANK = re.compile(rb"^(\d+)[oehOEH] ", re.MULTILINE)
+_CHUNK = 1 << 20
 
 
 class Line(NamedTuple):
@@ -55,6 +59,24 @@ def parse(data: bytes) -> Iterator[Line]:
     for match in _LINE.finditer(data):
         rank, mark, text = match.groups()
         yield Line(int(rank), _STREAMS[mark.lower()], text if mark.islower() else text[:-1])
+
+
+def last_attempt(data: bytes) -> bytes:
+    _, found, rest = (b"\n" + data).rpartition(b"\n" + NEW_ATTEMPT)
+    return rest.partition(b"\n")[2] if found else data
+
+
+def count_lines(log: Path) -> Counter[int]:
+    """Return how many lines each rank has in the last attempt, and cut off a line that a crash has torn."""
+    counts: Counter[bytes] = Counter()
+    with contextlib.suppress(FileNotFoundError), log.open("r+b") as file:
+        while chunk := file.read(_CHUNK) + file.readline():
+            if torn := len(chunk) - chunk.rfind(b"\n") - 1:
+                file.truncate(file.tell() - torn)
+            if len(lines := last_attempt(chunk)) < len(chunk):
+                counts.clear()
+            counts.update(_RANK.findall(lines, 0, len(lines) - torn))
+    return Counter({int(rank): count for rank, count in counts.items()})
 
 
 def last_printed(log: Path) -> bytes:

@@ -30,6 +30,7 @@ class RunDirectory:
         self.journal = self.path / "journal.jsonl"
         self.launch_log = self.path / "launch.log"
         self.all_checkpoints = self.path / "checkpoints"
+        self.agents = self.path / "agents"
         self.undo_logs = self.path / "files"
         self.undelivered = self.path / "letters"  # Format 1 gave it this name.
         self._flat: dict[str, set[str]] = {}

@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hcrt.schedule.records import (
+    Adopted,
     Ended,
     Faulted,
     Launched,
@@ -131,7 +132,11 @@ class History:
 
     def _take(self, record: Record) -> None:
         if isinstance(record, Launched) and self._origin is not None:
-            self._take(Stopped(self._origin + self.now, _DIED))
+            if record.continues:  # Jobs have run on meanwhile, and so does the clock.
+                self.now = max(self.now, record.time - self._origin)
+                self._halt("moved")
+            else:
+                self._take(Stopped(self._origin + self.now, _DIED))
         at = self.now
         if self._origin is not None:
             # A node stamps a job's start and end itself, so the journal's times are only nearly in order.
@@ -145,6 +150,9 @@ class History:
             case Started():
                 self.first_waits.setdefault(record.id, self._leave_queue(record.id, at))
                 self.starts[record.id] = at
+                if record.nodes:
+                    self._arrive(record.id, record.nodes, at)
+            case Adopted():
                 self._arrive(record.id, record.nodes, at)
             case Ended():
                 self._depart(record.id, at, record.state, record.reason)

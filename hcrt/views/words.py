@@ -127,7 +127,8 @@ def news(run_state: RunState, record: Record) -> str:
     match record:
         case Launched():
             machines = counted(len({site.machine for site in record.sites}), "machine")
-            return f"launched {counted(len(record.sites), 'node')} ({record.topology}) on {machines}"
+            verb = "went on with" if record.continues else "launched"
+            return f"{verb} {counted(len(record.sites), 'node')} ({record.topology}) on {machines}"
         case Stopped():
             return f"stopped: {record.reason}"
         case NodeChanged() if run_state.network:
@@ -145,7 +146,7 @@ def _job_news(job: JobEntry, record: Record) -> str:
     note = shorten(headline(job.note), 200)
     match record:
         case Started():
-            return f"started on {subcubes(job)}"
+            return f"started on {subcubes(job) or 'nodes that are lost'}"
         case Moving():
             return f"is moving from {subcubes(job)} {note}"
         case Moved():

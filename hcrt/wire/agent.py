@@ -19,6 +19,54 @@ class Verdict(Message):
     text: str
 
 
+class Generation(Struct):
+    """One of the MPI worlds that a launch's agents form, one after another."""
+
+    world: str
+    number: int  # It is 0 unless workers may be left from an earlier one.
+    launched: float  # When the launch's first began.
+    can_end: bool  # The agents can form another, if this one breaks.
+    awaits_machines: bool  # Some are missing, and may return.
+
+    @property
+    def first_id(self) -> int:
+        """Whatever is numbered in one generation counts up from here, clear of all that earlier ones left."""
+        return (self.number << 32) + 1
+
+
+class Formed(Message):
+    """From a rank: it is through MPI_Init and all that is collective."""
+
+
+class Broken(Message):
+    """From a rank: MPI has failed it, or another machine has been silent for too long."""
+
+
+class Silent(Message):
+    """From the host: the machines that it has not heard from for a while."""
+
+    machines: list[str]
+
+
+class Leave(Message):
+    """To a rank: its world is at an end. From the host: the nodes that a resize removes are empty."""
+
+
+class Left(Message):
+    """A node's last words, and its successor's first news: its transcripts and its modules' records."""
+
+    state: bytes
+    detached: tuple[tuple[int, int, int], ...] = ()  # From the agent: each worker's crew, move and rank.
+
+
+class Layout(Message):
+    """To the host, in answer to a `Resize` that it has passed on."""
+
+    leaving: tuple[int, ...] = ()
+    is_current: bool = False
+    error: str = ""
+
+
 class RankDown(Message):
     """To the host: the process of a node on its machine has died, or has been stopped for too long."""
 
@@ -30,9 +78,10 @@ class Rejoin(Message):
     """From a node that was stopped: it is past the commands that it got before the host gave it up."""
 
 
-class Signal(Message):
-    crew: int
-    number: int
+class Suspend(Message):
+    """From a node that has lost touch with the host, or regained it: stop the workers, or let them go on."""
+
+    suspended: bool
 
 
 class Measure(Message):

@@ -118,6 +118,7 @@ class LoopChannel(Channel):
         sock.setblocking(False)
         self.closed = False
         self.error = ""  # Why it was closed, unless the peer simply hung up.
+        self.queued = 0  # How many writes there have been.
         self._loop = loop
         self._on_message = on_message
         self._on_close = on_close
@@ -151,6 +152,10 @@ class LoopChannel(Channel):
             while self._descriptors:
                 Blob(self._descriptors.pop(), 0)  # Closes it.
 
+    def has_sent(self, writes: int) -> bool:
+        """Whether so many writes are in the socket, where they outlast this process."""
+        return self.queued - len(self._unsent) >= writes
+
     def detach(self) -> Remainder:
         """Close this end, and return what another process needs to `resume` it on the same socket."""
         received = [bytes(Blob(os.dup(fd), os.fstat(fd).st_size).view) for fd in self._descriptors]
@@ -168,6 +173,7 @@ class LoopChannel(Channel):
         if self.closed:
             return
         self._unsent.append((data, blobs))
+        self.queued += 1
         if len(self._unsent) == 1:
             self._flush()
             if self._unsent:

@@ -50,6 +50,9 @@ class Spawn(ModuleMessage):
     cpus: list[int]  # Empty for the node's own.
     gpus: tuple[str, ...] | None  # The only ones that it may see, or None for the submitter's.
     plan: bytes  # It grows with the crew, so only the first rank on each machine brings it.
+    own: tuple[int, ...]  # The nodes that are its rank's.
+    run: int  # As in a `Batch`, if the crew runs a command.
+    work: bytes
 
 
 class Assignment(Struct, array_like=True, gc=False):
@@ -68,6 +71,8 @@ class Batch(ModuleMessage):
     assignments: bytes  # Encoded once for all ranks; the node does not look inside.
     cwd: str
     shares: list[int]
+    run: int  # The serial of the host's `Run`,
+    work: bytes  # and what a later host needs to know of that: a `Work`.
 
 
 class Terminate(ModuleMessage):
@@ -91,6 +96,7 @@ class BarrierOut(ModuleMessage):
     """Every rank has reached the PMI barrier."""
 
     values: dict[str, str]
+    number: int = 0  # As in `BarrierIn`. A later host may say it again.
 
 
 class HoldAt(ModuleMessage):
@@ -186,6 +192,23 @@ class Inject(Message):
     corrupt: bool
 
 
+class Receipt(Struct, array_like=True, gc=False):
+    """A module's output is safe up to this serial, where its rank has so many lines in the job's log."""
+
+    crew: int
+    serial: int
+    job: int
+    lines: int
+
+
+class Settled(Message):
+    """What a node need not keep for a later host: some output, and the runs before one that are not open."""
+
+    receipts: list[Receipt]
+    before: int = 0
+    open: tuple[int, ...] = ()
+
+
 class Tally(Message):
     """Send a last `Beat` now."""
 
@@ -213,6 +236,7 @@ NodeCommand = (
     | NodeNews
     | Probe
     | Inject
+    | Settled
     | Tally
     | Quit
     | MailCommand
@@ -247,6 +271,7 @@ class Report(ModuleMessage):
 class Output(ModuleMessage):
     job: int
     lines: bytes
+    serial: int = 0  # It counts up in each module.
 
 
 class Failed(ModuleMessage):
@@ -279,6 +304,7 @@ class Gone(ModuleMessage):
 
 class BarrierIn(ModuleMessage):
     values: dict[str, str]
+    number: int = 0  # How many barriers the worker has passed.
 
 
 class Pace(ModuleMessage):

@@ -1,7 +1,7 @@
 """What a client asks of the host, and what the host answers.
 
-A request's ticket is its number on its connection, from 1. All but `Seen`, `Consumed` and `Stop` get a
-`Reply` or a `Refusal`.
+A request's ticket is its number on its connection, from 1. All but `Follow`, `Seen`, `Consumed` and `Stop`
+get a `Reply` or a `Refusal`.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from hcrt.schedule.records import Context, EndState, Options, Record, Requeued, Task
 
+BEATS = 20  # A machine that has missed so many is given up.
 TOO_MANY_FAILURES = "it has reached --max-failures"  # Why such a launch has stopped.
 
 
@@ -36,6 +37,12 @@ class Settings(Message):
     limits: dict[str, int] = {}
     log_level: str = "INFO"
     max_failures: int = 0  # After so many failed jobs the launch starts no more, and stops. 0 is no limit.
+    silence: float = 20.0  # The seconds after which a machine that does not answer is given up.
+
+    @property
+    def beat(self) -> float:
+        """The seconds between two signs of life, and between two checks for them."""
+        return self.silence / BEATS
 
 
 # A pickle itself if it is small, or else the place of its blob among those sent with the message.
@@ -81,6 +88,29 @@ class Submit(Message):
     submitter: Submitter | None = None  # None: as in this client's last Submit.
     follow: bool = False  # Send this client the jobs' `News`, and cancel its calls if it goes away.
     parent: int = 0  # The job of this run that the client is part of.
+
+
+class Hello(Message):
+    """A client that follows jobs says who it is, by a number of its own choice.
+
+    If it has lost its host, it says which of its jobs it last heard the id of, and is told the later ids.
+    """
+
+    client: int
+    last_job: int | None = None
+
+
+class Followed(Struct, array_like=True, gc=False):
+    job: int
+    new: NewJob
+    inputs: dict[int, Payload]  # The results of those of its `needs` that the client has had.
+
+
+class Follow(Message):
+    """Gives a new host what only the last one knew of a client's unfinished jobs."""
+
+    jobs: list[Followed]
+    is_last: bool
 
 
 class Withdraw(Message):
@@ -135,6 +165,13 @@ class Drain(Message):
     undo: bool = False
 
 
+class Resize(Message):
+    """Answered once the cube has this many nodes: on the machines that `mpiexec_args` name, or on its own."""
+
+    size: int
+    mpiexec_args: tuple[str, ...] = ()
+
+
 class Stop(Message):
     """Checkpoint what can be, queue running jobs again and end the launch. The socket's end is the answer."""
 
@@ -147,6 +184,8 @@ class IsStopping(Message):
 
 class Share(Message):
     """Broadcast the blob sent with this to every node. Answered with the share's id."""
+
+    share: int = 0  # Its id, if an earlier host has given it one.
 
 
 class Unshare(Message):
@@ -190,7 +229,10 @@ class Heal(Message):
 
 
 Request = (
-    Submit
+    Hello
+    | Follow
+    | Submit
+    | Resize
     | Withdraw
     | Revise
     | Check
@@ -230,11 +272,18 @@ class Ending(Struct, array_like=True, gc=False):
     weight: int = 0  # What the values count for, until they are `Consumed`.
 
 
+class Printed(Struct, array_like=True, gc=False):
+    job: int
+    lines: bytes
+    worker: tuple[int, int] = (0, 0)  # Its crew and its rank,
+    serial: int = 0  # and the number by which a client knows these lines if a later host sends them again.
+
+
 class News(Message):
     """What became of the jobs that a client follows."""
 
     started: list[int]
-    printed: list[tuple[int, bytes]]  # Jobs and their new lines, if the run directory is temporary.
+    printed: list[Printed]  # Only if the run directory is temporary.
     endings: list[Ending]
 
 

@@ -1,12 +1,17 @@
 """Who is who in a launch. Every rank works out the same answer."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from hcrt.topology.network import Network
 
 HOST = 0
+
+# A machine, and a position among its nodes. Unlike its address, a node keeps this when the cube is resized.
+Place = tuple[str, int]
 
 
 class Member(Struct):
@@ -18,6 +23,12 @@ class Member(Struct):
     gpus: tuple[str, ...]  # Its machine's, as is the next.
     memory: int  # The bytes that jobs may claim.
     position: int  # Among its machine's nodes, in an order that makes subcubes of cores that are close.
+
+
+def places_of(machines: Iterable[tuple[int, str]]) -> dict[int, Place]:
+    """Return the place of each node, given its machine. The nodes come in the network's order."""
+    counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    return {node: (machine, next(counts[machine])) for node, machine in machines}
 
 
 class Roster:
@@ -35,6 +46,7 @@ class Roster:
         order = [other for ranks in sorted(by_machine.values(), key=len, reverse=True) for other in ranks]
         self.ranks = dict(zip(network.nodes, order, strict=True))
         self.nodes = dict(zip(order, network.nodes, strict=True))
+        self.places = places_of((node, members[other].machine) for node, other in self.ranks.items())
         # Ranks that wait for each other spin. On one CPU they take turns, which is twice as fast as spinning
         # on one while a peer waits for another. So where CPUs are short, each serves a run of nodes.
         by_cpus: dict[object, list[int]] = {}

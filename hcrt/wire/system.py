@@ -41,6 +41,16 @@ def usage_of(usage: resource.struct_rusage) -> tuple[float, int]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10
 
 
+def open_descriptors() -> set[int]:
+    listed = map(int, os.listdir("/proc/self/fd"))
+    return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}  # One was the listing's own.
+
+
+def close_all_but(kept: set[int]) -> None:
+    for fd in open_descriptors() - kept - {0, 1, 2}:
+        os.close(fd)
+
+
 def die_with_parent(wanted: bool = True) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if wanted else 0, 0, 0, 0)
 

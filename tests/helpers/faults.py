@@ -12,7 +12,7 @@ import pytest
 import hcrt
 from hcrt.store.journal import JournalReader
 from hcrt.store.rundir import RunDirectory
-from tests.helpers.program import until
+from tests.helpers.program import TIMEOUT, until
 
 
 def launch_in(folder):
@@ -55,10 +55,21 @@ def agent_of(cube):
 
 def host_of(cube):
     """The rank that holds the journal."""
-    children = agent_of(cube).children()
-    return next(
-        child for child in children if any(path.endswith("journal.jsonl") for path in files_of(child))
-    )
+    cube.jobs()  # This waits for a host that is ready.
+    return host_among(agent_of(cube).children())
+
+
+def host_among(processes):
+    """The agent has the journal open too, and is the host's parent."""
+    holders = [each for each in processes if any(path.endswith("journal.jsonl") for path in files_of(each))]
+    return max(holders, key=lambda each: len(each.parents()))
+
+
+def kill_host(cube):
+    """Return once the next host is ready."""
+    (host := host_of(cube)).kill()
+    host.wait(TIMEOUT)
+    cube.jobs()
 
 
 def template_of(agent):

@@ -288,9 +288,9 @@ class World:
 
     def _batch(self, node, command):
         if worker := self.workers.get((node, command.crew)):
-            worker.team.resumes = command.resumes
+            worker.team.resumes = command.work.resumes
             if not any(other.jobs for other in worker.team.workers):
-                worker.team.job = 0 if command.resumes else worker.team.job
+                worker.team.job = 0 if command.work.resumes else worker.team.job
             worker.obey(command, ())
 
     def step(self, event):

@@ -5,6 +5,7 @@ A bridge in one more namespace joins them, and nothing joins them to the compute
 have no names: each is held by a process that ends with this one, so none can be left behind.
 """
 
+import contextlib
 import functools
 import os
 import shlex
@@ -62,15 +63,20 @@ class Machine:
         return [pid for pid in psutil.pids() if pid not in own and _network_of(pid) == self._network]
 
     def shared_memory(self):
-        return os.listdir(f"/proc/{self.pid}/root/dev/shm")
+        return os.listdir(f"/proc/{self.pid}/root/dev/shm") if self._holder.poll() is None else []
+
+    def crash(self):
+        """Kill all that runs here. The machine stays up, as if it had started again."""
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # None is to see another die.
+            for pid in self.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        for name in self.shared_memory():
+            Path(f"/proc/{self.pid}/root/dev/shm/{name}").unlink(missing_ok=True)
 
     def switch_off(self):
         if self._holder.poll() is None:  # After that, the namespace's number may be another's.
-            for pid in self.processes():
-                try:
-                    os.kill(pid, signal.SIGKILL)
-                except ProcessLookupError:
-                    continue
+            self.crash()
             self._holder.communicate()
 
 

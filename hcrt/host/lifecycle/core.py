@@ -13,6 +13,9 @@ from hcrt.schedule.state import JobEntry
 from hcrt.store.checkpoints import StatePart
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import Crowded, ModuleMessage
+from hcrt.wire.mail import Undelivered
+from hcrt.wire.roster import Place
+from hcrt.wire.transcript import Transcripts, Work
 
 Pickle = bytes | Blob
 
@@ -60,6 +63,14 @@ class Shutdown(Struct):
     checkpoint: bool
 
 
+class Inheritance(Struct):
+    """What an earlier host has left. It comes before any other event."""
+
+    transcripts: Transcripts
+    nodes: dict[Place, int]
+    lost: dict[int, str]  # The running jobs that have lost a node, and how.
+
+
 class Tick(Struct):
     """Time has passed. One is due at `wake_at`, and at least every `TICK_PERIOD`."""
 
@@ -77,6 +88,7 @@ Input = (
     | PartsFolderMade
     | CheckpointWritten
     | Shutdown
+    | Inheritance
     | Tick
 )
 
@@ -95,13 +107,16 @@ class StartCrew(Struct):
     resumes: bool
     reusable: bool
     after: Sequence[int]  # Crews that are ending, and must have left its GPUs first.
+    run: int
+    work: Work | None  # For a command.
 
 
 class SendBatch(Struct, gc=False):
     crew: int
     nodes: Sequence[int]
     jobs: Sequence[JobEntry]
-    resumes: bool
+    run: int
+    work: Work
 
 
 class DropArguments(Struct, gc=False):
@@ -119,6 +134,31 @@ class AppendLog(Struct):
     lines: bytes
     node: int
     crew: int
+    rank: int
+    serial: int
+
+
+class RewindLog(Struct):
+    """So many lines of a rank are about to come `again`. The log has those `before` them, and maybe more."""
+
+    job: int
+    rank: int
+    before: int
+    again: int
+
+
+class Retell(Struct):
+    """An earlier host has ended this call, whose client may not have heard these values."""
+
+    job: int
+    values: list[Pickle]
+
+
+class KeepMessages(Struct):
+    """An earlier host may not have kept these last messages of a job."""
+
+    copy: Undelivered
+    blobs: Sequence[Blob]
 
 
 class AppendRemark(Struct):
@@ -169,6 +209,9 @@ Effect = (
     | DropArguments
     | AnnounceStart
     | AppendLog
+    | RewindLog
+    | Retell
+    | KeepMessages
     | AppendRemark
     | KeepResult
     | StoreResult
@@ -187,6 +230,7 @@ class Core:
         call_size: Callable[[int], int],
         check_files: Callable[[JobEntry], str] = lambda job: "",
         is_nearby: Callable[[int], bool] = lambda node: True,
+        first_id: int = 1,
     ) -> None:
         self.scheduler = scheduler
         self.jobs = scheduler.run_state.jobs
@@ -199,7 +243,9 @@ class Core:
         self.commands: list[Effect] = []
         self.stopping = ""  # Why the launch is stopping, once it is.
         self.writing = 0  # Checkpoints that are on their way to the disk.
-        self.serials = itertools.count(1)
+        self.released = 0  # How many runs have been.
+        self.first_id = first_id
+        self.serials = itertools.count(first_id)
 
     def wake(self, at: float) -> float:
         """Ask for a `Tick` no later than this steady time, and return it."""

@@ -11,7 +11,7 @@ from hcrt.host.lifecycle.core import AppendLog, Core, DropArguments, Send, SendB
 from hcrt.host.lifecycle.gpus import GpuUse, gpu_use, in_the_way
 from hcrt.schedule.commands import Gpus, worker_nodes
 from hcrt.schedule.records import Command
-from hcrt.schedule.state import JobEntry
+from hcrt.schedule.state import JobEntry, attempt_of
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import (
     BarrierIn,
@@ -27,8 +27,10 @@ from hcrt.wire.control import (
     Terminate,
     Usage,
 )
+from hcrt.wire.transcript import Work
 
 WARM_CREWS_PER_NODE, WARM_SECONDS = 8, 60.0
+_KILL_SECONDS = 10.0
 
 # Jobs can share a crew if they have the same nodes, and agree in all that a process takes in as it starts.
 Key = tuple[tuple[int, ...], Hashable]
@@ -49,6 +51,7 @@ class Crew:
         self.terminated = False
         self.present = {node: rank for rank, node in enumerate(nodes)}  # The workers that have not gone.
         self.at_barrier: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
+        self.barrier = 0  # The number of that barrier.
         self.unanswered: Counter[int] = Counter()  # The `Recall`s of each node that owes an answer.
         self.is_detached = False
         self.left: dict[
@@ -87,7 +90,9 @@ class Crews:
         self._core = core
         self.accounts = Accounts(core)
         self._sites = {site.node: site for site in launch.sites}
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(core.first_id)
+        self._killed: list[Crew] = []
+        self._killed_at = 0.0
         self._warm: dict[Key, Crew] = {}  # Oldest first.
         self._warm_on: defaultdict[int, dict[Key, Crew]] = defaultdict(dict)  # By node, oldest first.
         self._warm_grants: Counter[tuple[int, ...]] = Counter()
@@ -100,6 +105,7 @@ class Crews:
         nodes: tuple[int, ...],
         gpus: Gpus,
         resumes: bool,
+        run: int,
     ) -> tuple[Crew, int]:
         """Give a warm or a new crew a batch of fair size, and return it with its number of jobs."""
         first, crew, key = jobs[0], None, None
@@ -112,12 +118,12 @@ class Crews:
                 crew.counted.clear()
                 crew.is_first_batch = not crew.used
         if options.gpus or not crew:
-            crew = self._equip(crew, first, nodes, gpus, resumes, key)
+            crew = self._equip(crew, first, nodes, gpus, resumes, key, run)
         if is_command:
             return crew, 1
         if key and self._short_lived.get(nodes) == key and not (options.gpus or self._core.stopping):
             # MPI takes longest to start across machines, so the next job's crew starts while this job runs.
-            jobs, spare = jobs[:1], self._start(first, nodes, gpus, False, key, ())
+            jobs, spare = jobs[:1], self._start(first, nodes, gpus, False, key, (), run)
             self._shelve(spare, key)
         count = size = 0
         for job in jobs:
@@ -125,8 +131,29 @@ class Crews:
                 break
             count += 1
             size += self._core.call_size(job.id)
-        self._core.commands.append(SendBatch(crew.id, crew.nodes, jobs[:count], resumes))
+        work = self._work(batch := jobs[:count], crew, resumes, gpus)
+        self._core.commands.append(SendBatch(crew.id, crew.nodes, batch, run, work))
         return crew, count
+
+    def inherit(self, number: int | None, nodes: Sequence[int]) -> Crew:
+        """Return a crew that an earlier host has started."""
+        crew = Crew(self._core, number or next(self._ids), nodes, None)
+        self.all[crew.id] = crew
+        return crew
+
+    def kill(self, crew: Crew, why: str) -> None:
+        """End an inherited crew that has no run."""
+        crew.terminate(why, signal.SIGKILL)
+        self._killed.append(crew)
+        self._killed_at = self._core.steady
+
+    @property
+    def are_dying(self) -> bool:
+        """Whether such a crew may still be running, so that its jobs must not start again yet."""
+        if self._killed:
+            is_late = self._core.steady > self._killed_at + _KILL_SECONDS
+            self._killed = [crew for crew in self._killed if crew.present and not is_late]
+        return bool(self._killed)
 
     def release(self, crew: Crew, unfit: str = "") -> None:
         """Take back a crew that its owner is done with. It stays warm, unless there is a reason why not."""
@@ -171,10 +198,14 @@ class Crews:
                 elif message.recalled:
                     del crew.unanswered[node]
             case Output() if message.job:
-                self._core.commands.append(AppendLog(message.job, message.lines, node, crew.id))
+                self._core.commands.append(
+                    AppendLog(message.job, message.lines, node, crew.id, rank, message.serial)
+                )
             case Usage():
                 self.accounts.add(crew.counted, message.job, rank, message.cpu_seconds, message.peak_memory)
             case BarrierIn():
+                if message.number != crew.barrier:
+                    crew.at_barrier, crew.barrier = {}, message.number
                 crew.at_barrier[rank] = message.values
                 self.pass_barrier(crew)
             case Reattached():
@@ -201,7 +232,7 @@ class Crews:
         if len(crew.at_barrier) == len(crew.nodes) and not crew.is_detached:
             values = {key: value for put in crew.at_barrier.values() for key, value in put.items()}
             firsts = {self._sites[node].machine: node for node in reversed(crew.nodes)}
-            self._core.commands.append(Send(list(firsts.values()), BarrierOut(crew.id, values)))
+            self._core.commands.append(Send(list(firsts.values()), BarrierOut(crew.id, values, crew.barrier)))
             crew.at_barrier.clear()
 
     def _clear_old_node(self, crew: Crew, rank: int) -> None:
@@ -217,6 +248,7 @@ class Crews:
         gpus: Gpus,
         resumes: bool,
         key: Key | None,
+        run: int,
     ) -> Crew:
         """Return the warm crew or a new one, with the job's GPUs free for it."""
         options = job.options
@@ -227,7 +259,7 @@ class Crews:
         if warm:
             warm.terminate("only a new crew can wait for its GPUs to be freed", 0)
             after.append(warm.id)
-        crew = self._start(job, granted, gpus, resumes, key, after)
+        crew = self._start(job, granted, gpus, resumes, key, after, run)
         crew.gpu_use, crew.holds_gpus = use, bool(options.gpus)
         return crew
 
@@ -239,13 +271,18 @@ class Crews:
         resumes: bool,
         key: Key | None,
         after: Sequence[int],
+        run: int,
     ) -> Crew:
         crew = Crew(self._core, next(self._ids), worker_nodes(job.options, granted), key)
         self.all[crew.id] = crew
-        self._core.commands.append(
-            StartCrew(crew.id, job, granted, gpus, resumes, crew.key is not None, after)
-        )
+        work = self._work([job], crew, resumes, gpus) if isinstance(job.task, Command) else None
+        start = StartCrew(crew.id, job, granted, gpus, resumes, key is not None, after, run, work)
+        self._core.commands.append(start)
         return crew
+
+    def _work(self, jobs: Sequence[JobEntry], crew: Crew, resumes: bool, gpus: Gpus) -> Work:
+        ids, attempts = [job.id for job in jobs], list(map(attempt_of, jobs))
+        return Work(next(self._core.serials), ids, attempts, len(crew.nodes), resumes, gpus)
 
     def most_on_a_machine(self, crew: Crew) -> int:
         """Return the largest number of a crew's ranks that share a machine."""

@@ -16,6 +16,7 @@ from hcrt.host.lifecycle.core import (
     Effect,
     FromNode,
     Granted,
+    Inheritance,
     Input,
     MoveEnded,
     NodeLost,
@@ -27,6 +28,7 @@ from hcrt.host.lifecycle.crews import WARM_SECONDS, Crews
 from hcrt.host.lifecycle.handover import Handover
 from hcrt.host.lifecycle.moves import StateMove
 from hcrt.host.lifecycle.run import Run
+from hcrt.host.lifecycle.takeover import Takeover
 from hcrt.schedule.commands import Halt, Move
 from hcrt.schedule.records import Call
 from hcrt.wire.control import Crowded, Pace
@@ -66,6 +68,8 @@ class LifeCycle:
                     run.detour.use_folder(event)
             case CheckpointWritten():
                 checkpoints.written(core, self.runs.get(event.grant), event)
+            case Inheritance():
+                Takeover(core, self.crews, self.runs, event).play()
             case Shutdown():
                 core.stopping = event.reason
                 self._shut_down(event.checkpoint)

@@ -91,7 +91,7 @@ class StateMove:
 
     def _start_successor(self, run: Run) -> None:
         assert run.job
-        crew, _ = self._crews.assign([run.job], self._targets[run], run.grant.gpus, resumes=True)
+        crew, _ = self._crews.assign([run.job], self._targets[run], run.grant.gpus, True, run.serial)
         crew.owner = partial(self._from_successor, run)
         self._successors[run] = crew
 

@@ -63,6 +63,14 @@ class JobFailure(NamedTuple):
         return self.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
+class Inherited(NamedTuple):
+    """A run that an earlier host has begun."""
+
+    serial: int
+    crew: Crew
+    batch: list[int]  # Also the jobs that have left the grant.
+
+
 class Detour(Protocol):
     """A checkpoint or a move. It leads a run through some phases, and back to "running"."""
 
@@ -75,7 +83,14 @@ class Detour(Protocol):
 
 
 class Run:
-    def __init__(self, core: Core, crews: Crews, runs: dict[int, "Run"], granted: Granted) -> None:
+    def __init__(
+        self,
+        core: Core,
+        crews: Crews,
+        runs: dict[int, "Run"],
+        granted: Granted,
+        inherited: Inherited | None = None,
+    ) -> None:
         """The run is in `runs`, by its grant's id, until it is released."""
         self.grant = grant = granted.grant
         checkpoint = granted.checkpoint
@@ -98,24 +113,29 @@ class Run:
         self._takes_results = True
         self._unfit = ""  # Why the crew cannot be kept warm.
         self._interruption = ""  # What the journal is to say of a job that is cut short.
-        jobs = [core.jobs[job] for job in grant.jobs]
+        jobs = [core.jobs[job] for job in (inherited.batch if inherited else grant.jobs)]
         self._is_command = isinstance(jobs[0].task, Command)
-        self.crew, count = crews.assign(jobs, grant.nodes, grant.gpus, bool(checkpoint))
+        if inherited:
+            self.serial, self.crew, self._batch = inherited
+        else:
+            self.serial = next(core.serials)
+            self.crew, count = crews.assign(jobs, grant.nodes, grant.gpus, bool(checkpoint), self.serial)
+            self._batch = grant.jobs[:count]
+            if count < len(jobs):
+                core.scheduler.give_back(core.now, grant.id, grant.jobs[count:])
         self.crew.owner = self.handle
-        self._batch = grant.jobs[:count]
         # The jobs of the batch that may still end here, in order, with the outcomes of their ranks so far.
         self._pending: dict[int, dict[int, tuple[Outcome, Pickle]]] = {job: {} for job in self._batch}
-        for job in jobs[:count]:
-            if job.attempts:  # Only now is all that the last attempt wrote in the log.
+        for job in jobs[: len(self._batch)]:
+            # Only now is all that the last attempt wrote in the log.
+            if job.attempts and job.state == "queued" and job.id in grant.jobs:
                 text = f"queued again: {job.note or 'by hcrt resume --failed'}"
                 core.commands.append(AppendRemark(job.id, text))
-        if count < len(jobs):
-            core.scheduler.give_back(core.now, grant.id, grant.jobs[count:])
         self._restoring = len(checkpoint)
         for node, state in zip(self.crew.nodes, checkpoint, strict=False):
             core.commands.append(Send([node], Restore(self.crew.id), [state]))
         if self._is_command:
-            self._begin(jobs[0], core.steady)
+            self._begin(jobs[0], core.steady - (core.now - (jobs[0].started or core.now)))
         else:
             self._await_next(sum(map(len, checkpoint)))
 
@@ -166,6 +186,23 @@ class Run:
             self.stop_gently("the job was cancelled")
         elif not self.crew.terminated:
             self.crew.recall()
+
+    def catch_up(self, was_terminated: bool) -> None:
+        """An inherited run has heard all that its workers did before their last host, if so, ended them."""
+        if self.crew.terminated or self.phase in _ENDING or not self._pending:
+            return
+        core, job = self._core, self._core.jobs[next(iter(self._pending))]
+        if was_terminated:
+            self._takes_results = False
+            if job.started and core.now >= job.started + (job.options.timeout or inf):
+                self.job = job
+                reason = f"it reached its time limit of {job.options.timeout:g} s"
+                self._failure = JobFailure(job.id, "timeout", reason)
+            self.crew.terminate(why := "its last host had ended it", grace=job.options.grace)
+            self.stop(why)
+            self.enter("stopping", job.options.grace)
+        elif self._pending.keys().isdisjoint(self.grant.jobs):
+            self.stop_gently("the job was cancelled")
 
     def replace_crew(self, crew: Crew) -> None:
         """The job has moved, and goes on with this crew."""
@@ -425,6 +462,7 @@ class Run:
         self._crews.release(self.crew, self._unfit)
         self.enter("released")
         del self._runs[self.grant.id]
+        self._core.released += 1
         if self._crews.accounts.unrecorded:
             self._crews.accounts.record()
         stopping = self._core.stopping

@@ -5,11 +5,14 @@ import signal
 import psutil
 import pytest
 
+from hcrt.schedule.records import Launched
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
+from tests.helpers.faults import host_among, journal
 from tests.helpers.program import Shell, finish, until
 from tests.helpers.scripts import begin_script
 
+SILENCE = {"HCRT_SILENCE": "6"}
 JOBS = """
 [[job]]
 name = "first"
@@ -36,7 +39,7 @@ def shell(tmp_path):
 def run(shell, machines):
     """Three nodes, one of them on beta, each with a job that has a checkpoint."""
     words = "alpha:2,beta:1", "jobs.toml", "--dir", "run"
-    with begin_script(shell, "machines", *words, env=machines.environment) as process:
+    with begin_script(shell, "machines", *words, env=machines.environment | SILENCE) as process:
         shell.await_file("stepping")
         until(
             lambda: (
@@ -63,21 +66,65 @@ def check_nothing_is_left(*machines):
     assert [file for machine in machines for file in machine.shared_memory()] == []
 
 
-def test_after_the_loss_of_a_machine_the_run_is_resumed_on_the_other(shell, machines, run):
+def test_a_run_goes_on_without_a_machine_that_is_switched_off(shell, machines, run):
     machines["beta"].switch_off()
-    assert "A machine does not answer" in finish(run, 3).stderr
-    check_nothing_is_left(machines["alpha"])
-    shell.write("go", "")
-    shell.hcrt("resume", "--dir", "run", "-n", "2", env=machines.environment)
-    check_finished_from_checkpoints(shell, jobs=3)
-
-
-def test_the_death_of_a_node_on_another_machine_costs_a_relaunch_at_most(shell, machines, run):
-    pid = next(node["pid"] for node in shell.json("nodes", "--dir", "run") if node["machine"] == "beta")
-    machines["beta"].run("sh", "-c", f"kill -9 {pid}")
+    until(lambda: len(shell.json("nodes", "--dir", "run")) == 2)
     shell.write("go", "")
     finish(run, 0)
-    assert set(shell.states("--dir", "run").values()) == {"done"}
+    check_finished_from_checkpoints(shell, jobs=1)
+    check_nothing_is_left(machines["alpha"])
+
+
+def test_after_the_loss_of_the_first_machine_resume_attaches_to_what_still_runs(shell, machines, run):
+    survivor = next(node["job"] for node in shell.json("nodes", "--dir", "run") if node["machine"] == "beta")
+    machines["alpha"].crash()
+    run.kill()
+    until(lambda: not RunDirectory(shell.path / "run").is_active())
+    resume = "resume", "--dir", "run", "--mpiexec-args", "-hosts alpha:3,beta:1"
+    with shell.begin(*resume, env=machines.environment | SILENCE) as process:
+        until(lambda: len(journal(Launched, shell.path / "run")) == 2)
+        shell.write("go", "")
+        finish(process, 0)
+    check_finished_from_checkpoints(shell, jobs=2)
+    assert shell.json("jobs", "--dir", "run")[survivor - 1]["attempts"] == 1
+    check_nothing_is_left(*machines)
+
+
+def test_a_resume_without_a_machine_ends_what_still_runs_there(shell, machines, run):
+    machines["alpha"].crash()
+    run.kill()
+    until(lambda: not RunDirectory(shell.path / "run").is_active())
+    with shell.begin("resume", "--dir", "run", "-n", "3", env=SILENCE) as process:
+        until(lambda: not machines["beta"].processes())
+        shell.write("go", "")
+        finish(process, 0)
+    check_finished_from_checkpoints(shell, jobs=3)
+    check_nothing_is_left(*machines)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_an_agent_that_nobody_comes_for_ends_with_its_workers(shell, machines, run):
+    machines["alpha"].crash()
+    psutil.wait_procs(list(map(psutil.Process, machines["beta"].processes())), timeout=110)
+    assert not machines["beta"].processes()
+
+
+def test_without_a_run_directory_that_all_see_the_loss_of_a_node_costs_a_relaunch(shell, machines, tmp_path):
+    (hidden := tmp_path / "hidden").mkdir()
+    machines["beta"].run("mount", "-t", "tmpfs", "nothing", hidden)
+    words = "alpha:2,beta:1", "jobs.toml", "--dir", "hidden/run"
+    with begin_script(shell, "machines", *words, env=machines.environment) as process:
+        shell.await_file("stepping")
+        assert (
+            "see its run directory" in shell.hcrt("resize", "-n", "2", "--dir", "hidden/run", code=2).stderr
+        )
+        pid = next(
+            node["pid"] for node in shell.json("nodes", "--dir", "hidden/run") if node["machine"] == "beta"
+        )
+        machines["beta"].run("sh", "-c", f"kill -9 {pid}")
+        shell.write("go", "")
+        finish(process, 0)
     assert shell.read("marks") == "first\n"
     check_nothing_is_left(*machines)
 
@@ -86,8 +133,8 @@ def test_a_start_that_is_interrupted_leaves_nothing_on_any_machine(shell, machin
     # The rank on beta never gets to MPI_Init, so the others wait inside it.
     shell.write(
         "sitecustomize.py",
-        "import os, time\nif os.uname().nodename == 'beta':\n"
-        "    os.register_at_fork(after_in_child=lambda: time.sleep(100))",
+        "import os, sys, time\nif os.uname().nodename == 'beta':\n"
+        " os.register_at_fork(after_in_child=lambda: 'hcrt.ranks.start' in sys.modules and time.sleep(99))",
     )
     env = machines.environment | {"PYTHONPATH": str(shell.path)}
     with begin_script(shell, "machines", "alpha:2,beta:1", "jobs.toml", env=env) as process:
@@ -99,20 +146,15 @@ def test_a_start_that_is_interrupted_leaves_nothing_on_any_machine(shell, machin
 
 @pytest.mark.slow
 def test_a_node_that_is_cut_off_holds_its_worker_before_the_job_runs_elsewhere(shell, machines, run):
-    def state():
-        return next(
-            node["state"] for node in shell.json("nodes", "--dir", "run") if node["machine"] == "beta"
-        )
-
     def held():
         return [pid for pid in machines["beta"].processes() if psutil.Process(pid).status() == "stopped"]
 
     machines.cut("beta")
     (worker,) = until(held)
-    assert state() == "busy"
-    until(lambda: state() == "down")
+    assert len(journal(Launched, shell.path / "run")) == 1
+    until(lambda: len(journal(Launched, shell.path / "run")) == 2)
+    assert not psutil.pid_exists(worker)
     machines.mend("beta")
-    until(lambda: not psutil.pid_exists(worker))
     shell.write("go", "")
     finish(run, 0)
     assert set(shell.states("--dir", "run").values()) == {"done"}
@@ -130,8 +172,7 @@ def test_a_run_ends_on_the_machines_that_still_answer(shell, machines, run):
 
 @pytest.mark.slow
 def test_a_held_worker_goes_on_if_the_host_was_only_slow(shell, machines, run):
-    processes = map(psutil.Process, machines["alpha"].processes())
-    host = next(p for p in processes if any(file.path.endswith("journal.jsonl") for file in p.open_files()))
+    host = host_among(map(psutil.Process, machines["alpha"].processes()))
     host.suspend()
     until(lambda: any(psutil.Process(pid).status() == "stopped" for pid in machines["beta"].processes()))
     host.resume()

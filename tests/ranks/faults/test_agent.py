@@ -120,6 +120,8 @@ def test_an_error_quotes_the_log_of_a_run_that_is_deleted():
     job = cube.submit(work.mix)
     running(cube, job)
     host_of(cube).kill()
+    until(lambda: "was killed" in (cube.dir / "launch.log").read_text())
+    agent_of(cube).kill()
     message = str(job.exception(TIMEOUT))
     cube.close()
     assert "the host (pid" in message and "was killed" in message and "launch.log" not in message

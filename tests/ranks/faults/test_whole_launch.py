@@ -23,7 +23,6 @@ from tests.helpers.cubes import ranks_of, running
 from tests.helpers.faults import (
     agent_of,
     doomed_cube,
-    host_of,
     journal,
     launch_in,
     node_processes,
@@ -202,15 +201,15 @@ def test_no_acknowledged_submission_is_lost(shell, folder):
     assert set(acknowledged.values()) <= marks().keys()
 
 
-@pytest.mark.parametrize("victim", ["host", "agent", "mpiexec"])
+@pytest.mark.parametrize("victim", ["agent", "mpiexec"])
 def test_futures_raise_when_their_cube_is_lost(victim):
     with doomed_cube(2, mpiexec_args=["-bind-to", "none"] if victim == "mpiexec" else []) as cube:
         job = cube.options(ranks=2).submit(work.mix)
         queued = cube.submit(abs, 1)
         running(cube, job)
-        processes, host = ranks_of(cube), host_of(cube)
+        processes = ranks_of(cube)
         memory = shared_memory(processes)
-        {"host": host, "agent": agent_of(cube), "mpiexec": processes[0]}[victim].kill()
+        {"agent": agent_of(cube), "mpiexec": processes[0]}[victim].kill()
         for future in (job, queued):
             assert isinstance(future.exception(TIMEOUT), hcrt.CubeLost)
         with pytest.raises(hcrt.CubeLost):
@@ -219,12 +218,12 @@ def test_futures_raise_when_their_cube_is_lost(victim):
     assert [file for file in memory if os.path.exists(file)] == []
 
 
-def test_a_standing_cube_whose_host_dies_comes_back_with_its_jobs(shell):
+def test_a_standing_cube_whose_agent_dies_comes_back_with_its_jobs(shell):
     shell.hcrt("start", "-n", "2", "--dir", "run")
     with hcrt.connect("run") as cube:
         job = cube.options(ranks=2, checkpoint_every=0.05).run([sys.executable, "work.py"])
         until(lambda: journal(Checkpointed))
-        host_of(cube).kill()
+        agent_of(cube).kill()
         assert isinstance(job.exception(TIMEOUT), hcrt.CubeLost)
     until(lambda: len(work.entries(1)) == 2)
     shell.write("go", "")
