@@ -107,11 +107,19 @@ class Mover:
             # A loop's first report, of zeros, says nothing yet of what a move would take.
             if not (state and any(state) and self._spans_machines(grant) and self._can_move(grant)):
                 continue
-            if grant.shape.on or grant.was_sent or space.is_bound(grant.shape) or self._lends(grant):
+            reach, size = self._reach(grant), len(grant.nodes)
+            rooms = [room for machine in space.machines if (room := reach & machine).bit_count() >= size]
+            if (
+                not rooms
+                or grant.shape.on
+                or grant.was_sent
+                or space.is_bound(grant.shape)
+                or self._lends(grant)
+            ):
                 continue
             if mobility.seconds_left < REST * self.delay(state) or not self._rested(now, mobility):
                 continue
-            places = (self._relocate(grant, self._reach(grant) & each, None, True) for each in space.machines)
+            places = (self._relocate(grant, room, None, True) for room in rooms)
             harm = partial(self._harm, grant.placement)
             place = min(filter(None, places), key=harm, default=None)
             if place and not (mobility.embedded and harm(place)[1]):
