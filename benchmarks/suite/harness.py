@@ -17,6 +17,7 @@ import click
 import psutil
 
 import hcrt
+from hcrt.wire.system import adopt_orphans
 from suite.trial import BIN
 
 _ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -47,6 +48,7 @@ def options(names, repeats):
             # As pip does for every peer, and does not for an editable hcrt.
             for package in (hcrt.__file__, __file__):
                 compileall.compile_dir(Path(package).parent, quiet=1)
+            adopt_orphans()
             print(_setting(), f"Medians of {repeats}, at scale {scale:g}.", flush=True)
             sys.exit(0 if main(chosen or list(names), repeats, scale) else 1)
 
@@ -82,8 +84,7 @@ def run_trial(command, name, args, scale, env, timeout):
         except subprocess.TimeoutExpired:
             ending = f"no end in {timeout:.0f} s"
         finally:
-            if process.poll() is None:
-                _kill(process)
+            _kill_all(process)
         figure = Path(folder, "figure.json")
         if process.returncode or not figure.exists():
             output.seek(0)
@@ -100,12 +101,15 @@ def spread(values):
     return f"({figure(min(values))} to {figure(max(values))})" if len(values) > 1 else ""
 
 
-def _kill(process):
-    for child in psutil.Process(process.pid).children(recursive=True):
+def _kill_all(trial):
+    """End a trial, and whatever it has left running, which would slow the next."""
+    trial.kill()
+    trial.wait()
+    left = psutil.Process().children(recursive=True)
+    for child in left:
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
-    process.kill()
-    process.wait()
+    psutil.wait_procs(left, timeout=5)
 
 
 def _setting():

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,18 +23,19 @@ def command(line, stdout=None, parsl_resource_specification=None):
 @contextmanager
 def open_runner(nodes):
     def run(jobs, capture):
-        files = [Path(f"{number}.out") for number in range(len(jobs))]
-        futures = [
+        def run_one(number):
+            ranks, words = jobs[number]
             command(
                 shlex.join(launched(ranks, words)),
-                stdout=(str(file), "w") if capture else None,
+                stdout=(f"{number}.out", "w") if capture else None,
                 parsl_resource_specification={"num_nodes": ranks, "ranks_per_node": 1},
-            )
-            for (ranks, words), file in zip(jobs, files, strict=True)
-        ]
-        for future in futures:
-            future.result()
-        return capture and [file.read_text() for file in files]
+            ).result()
+
+        # Its scheduler dies of a RecursionError if a job finds too few nodes free, so none is sent that would.
+        for size in {ranks for ranks, _ in jobs}:
+            with ThreadPoolExecutor(nodes // size) as threads:
+                list(threads.map(run_one, [n for n, job in enumerate(jobs) if job[0] == size]))
+        return capture and [Path(f"{number}.out").read_text() for number in range(len(jobs))]
 
     Path("machines").write_text("localhost\n" * nodes)
     os.environ["PBS_NODEFILE"] = os.path.abspath("machines")
