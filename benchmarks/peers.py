@@ -1,10 +1,12 @@
 """hcrt on its default settings, beside each peer at its best. Run `python benchmarks/peers.py [NAME]...`.
 
 `launch/install mpich,bench` installs the peers. Each trial is a new launch, and the contenders take turns.
+A figure without a range is that of one trial, as for peers that are far behind the best.
 A ratio above 1 means that hcrt is ahead, and targets are judged against the best peer of this very run.
 """
 
 import importlib.util
+import math
 import os
 import shutil
 import statistics
@@ -15,11 +17,12 @@ from dataclasses import dataclass, field
 from suite.harness import TrialFailed, can_isolate, figure, options, run_trial, spread
 from suite.trial import BIN
 
-TIMEOUT = 120
+TIMEOUT = 60
+CLOSE = 1.5  # A peer that its first trial shows to be further behind the best gets no more.
 OFI = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI_SOCKETS_IFACE": "lo"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contender:
     label: str
     package: str
@@ -53,9 +56,18 @@ class Row:
     limit: float | None = None  # Or the figure to stay under, or for a percentage to reach.
     nodes: int = 8
     args: tuple = ()
+    most_repeats: float = math.inf
 
     def ratio(self, ours, theirs):
         return ours / theirs if self.unit in ("jobs/s", "%") else theirs / ours
+
+    def close_peers(self, figures):
+        """Return the peers that may turn out best, if the target depends on that."""
+        return [
+            peer
+            for peer, own in figures.items()
+            if self.lead and all(self.ratio(other, own) < CLOSE for other in figures.values())
+        ]
 
     def verdict(self, ours, theirs):
         if self.limit and self.unit == "%":
@@ -99,6 +111,7 @@ PARALLEL = Contender("GNU parallel", "parallel", env=OFI)
 CORES = len(os.sched_getaffinity(0))
 RUNNERS = [HYPERQUEUE, PARSL, PARALLEL]
 GANGS = [FUTURES, SPINNING, EXECUTORLIB]
+CARRIERS = [PICKLE_5, EXECUTORLIB]
 STARTERS = [QUICK_FUTURES, FUTURES, EXECUTORLIB, CHARM]
 
 
@@ -109,6 +122,7 @@ def busy(seconds, **target):
 
 ROWS = {
     "noop": Row("No-op jobs through submit", "jobs/s", "noop", [*GANGS, CHARM], 5),
+    "impure": Row("The same, not known to be pure", "jobs/s", "noop", GANGS, 2, args=("impure_echo",)),
     "allreduce": Row("4-rank jobs, one allreduce each", "jobs/s", "allreduce", GANGS, 4, args=([4],)),
     "mixed": Row("The same, sizes 1, 2, 4 and 8", "jobs/s", "allreduce", GANGS, 5, args=([1, 2, 4, 8],)),
     "round-trip": Row("One job at a time, round trip", "ms", "round_trip", [*GANGS, CHARM], 1),
@@ -116,8 +130,11 @@ ROWS = {
     "plain": Row("Plain programs (/bin/true)", "jobs/s", "plain", RUNNERS, 2),
     "busy-1ms": busy(0.001, lead=1),
     "busy-100ms": busy(0.1, limit=95),
-    "busy-2s": busy(2, limit=95),
-    "array": Row("64 MiB array to a job and back", "ms", "array", [FUTURES, PICKLE_5, EXECUTORLIB], 3),
+    "busy-2s": busy(2, limit=95, most_repeats=1),
+    "array": Row(
+        "64 MiB to a job and back, mean of the first 11", "ms", "array", CARRIERS, 3, args=("mean",)
+    ),
+    "array-warm": Row("The same, their median", "ms", "array", [PICKLE_5], 3),
     "start-8": Row("Start to first result", "s", "start", STARTERS, 1),
     "start-16": Row("Start to first result", "s", "start", STARTERS, 1.5, nodes=16),
     "start-64": Row("Start to first result", "s", "start", [QUICK_FUTURES, EXECUTORLIB, CHARM], 3, nodes=64),
@@ -138,13 +155,16 @@ def compare(row, repeats, scale):
     notes = {each.label: f"not run: {why}" for each in contenders if (why := each.obstacle())}
     skipped = len(notes)
     samples = {each.label: [] for each in contenders}
-    for repeat in range(repeats):
+    for repeat in range(min(repeats, row.most_repeats)):
         for each in contenders[:: -1 if repeat % 2 else 1]:
             try:
                 if each.label not in notes:
                     samples[each.label].append(each.measure(row, scale))
             except TrialFailed as error:
                 notes[each.label] = f"FAILED: {error}"
+        if not repeat:
+            peers = {each: values[0] for each in row.peers if (values := samples[each.label])}
+            contenders = [HCRT, *row.close_peers(peers)]
 
     medians = {label: statistics.median(values) for label, values in samples.items() if label not in notes}
     ours = medians.get(HCRT.label)

@@ -11,6 +11,11 @@ def echo(value):
     return value
 
 
+def impure_echo(value):
+    """Name something that hcrt does not know to be harmless, so that it checks the process after each job."""
+    return value if os.sep else None
+
+
 def linger(seconds):
     time.sleep(seconds)
     return os.getpid()

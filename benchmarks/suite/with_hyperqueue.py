@@ -1,7 +1,8 @@
 """HyperQueue, with one worker. It writes no output file unless the answer is needed."""
 
 import os
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hyperqueue import Job, LocalCluster
@@ -9,7 +10,20 @@ from hyperqueue.cluster import WorkerConfig
 from hyperqueue.ffi.protocol import ResourceRequest
 
 from suite.programs import launched, on_runners
-from suite.trial import serve
+from suite.trial import check, serve
+
+
+def wait(client, job):
+    """Its own wait looks once a second, which would be all that a short trial measures."""
+
+    def interrupt(counts):
+        if (count := counts[job.id])["finished"] + count["failed"] < count["total"]:
+            raise InterruptedError
+
+    while True:
+        with suppress(InterruptedError):
+            return check(client.connection.wait_for_jobs([job.id], interrupt), [])
+        time.sleep(0.01)
 
 
 @contextmanager
@@ -21,7 +35,7 @@ def open_runner(nodes):
             job.program(
                 launched(ranks, command), stdout=out, stderr=None, resources=ResourceRequest(cpus=ranks)
             )
-        client.wait_for_jobs([client.submit(job)])
+        wait(client, client.submit(job))
         return capture and [Path(f"{number}.out").read_text() for number in range(len(jobs))]
 
     os.mkdir("server")

@@ -31,7 +31,7 @@ def open_runner(nodes):
                 parsl_resource_specification={"num_nodes": ranks, "ranks_per_node": 1},
             ).result()
 
-        # Its scheduler dies of a RecursionError if a job finds too few nodes free, so none is sent that would.
+        # Its scheduler dies of a RecursionError if a job finds too few nodes free, so none may.
         for size in {ranks for ranks, _ in jobs}:
             with ThreadPoolExecutor(nodes // size) as threads:
                 list(threads.map(run_one, [n for n, job in enumerate(jobs) if job[0] == size]))
@@ -39,8 +39,9 @@ def open_runner(nodes):
 
     Path("machines").write_text("localhost\n" * nodes)
     os.environ["PBS_NODEFILE"] = os.path.abspath("machines")
+    workers = min(nodes, 2 * len(os.sched_getaffinity(0)))  # Each takes half a second to start.
     provider = LocalProvider(launcher=SimpleLauncher())
-    executor = MPIExecutor(address="127.0.0.1", max_workers_per_block=nodes, provider=provider)
+    executor = MPIExecutor(address="127.0.0.1", max_workers_per_block=workers, provider=provider)
     with parsl.load(parsl.Config([executor], initialize_logging=False)):
         yield run
 

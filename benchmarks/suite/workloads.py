@@ -19,8 +19,8 @@ def results(futures):
     return [future.result() for future in futures]
 
 
-def no_ops(pool, count):
-    check(results([pool.submit(jobs.echo, number) for number in range(count)]), list(range(count)))
+def no_ops(pool, count, echo=jobs.echo):
+    check(results([pool.submit(echo, number) for number in range(count)]), list(range(count)))
 
 
 def round_trip_ms(pool):
@@ -60,18 +60,19 @@ def median_pause(reports):
 def on_pools(open_pool):
     """Return the trials that need only `submit`. `open_pool(nodes)` is a context manager."""
 
-    def noop(nodes):
+    def noop(nodes, job="echo"):
         with open_pool(nodes) as pool:
             warm(pool, nodes)
-            return rate(lambda count: no_ops(pool, count))
+            return rate(lambda count: no_ops(pool, count, getattr(jobs, job)))
 
     def round_trip(nodes):
         with open_pool(nodes) as pool:
             warm(pool, nodes)
             return round_trip_ms(pool)
 
-    def array(nodes):
-        from statistics import median
+    def array(nodes, average="median"):
+        """The median is that of a warm pool. The mean shows the first transfers, which touch new memory."""
+        import statistics
 
         def there_and_back():
             back = []
@@ -83,7 +84,7 @@ def on_pools(open_pool):
         with open_pool(nodes) as pool:
             # So that no worker imports numpy while it is timed.
             results([pool.submit(jobs.echo, data[:1]) for _ in range(4 * nodes)])
-            return 1e3 * median(there_and_back() for _ in range(11))
+            return 1e3 * getattr(statistics, average)(there_and_back() for _ in range(11))
 
     def start(nodes):
         with open_pool(nodes) as pool:
