@@ -81,6 +81,11 @@ class Blob:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         return memoryview(mmap.mmap(self.fd, max(self.size, 1), flags, mmap.PROT_READ))[: self.size]
 
+    def read_into(self, target: memoryview, start: int) -> None:
+        """Copy bytes out. That takes half the time of mapping them for one use."""
+        for done in range(0, len(target), _LONGEST_READ):
+            os.preadv(self.fd, [target[done : done + _LONGEST_READ]], start + done)
+
     def release(self) -> int:
         """Return the descriptor, which is from now on the caller's to close."""
         fd, self.fd = self.fd, -1
@@ -111,8 +116,7 @@ class Extent:
         if not self.was_blob:
             return self.read(0, self.size)
         blob = Blob.allocate(self.size)
-        for start in range(0, self.size, _LONGEST_READ):
-            os.preadv(self.file.fd, [blob.view[start : start + _LONGEST_READ]], self.offset + start)
+        self.file.read_into(blob.view, self.offset)
         return blob
 
     def __len__(self) -> int:

@@ -93,12 +93,16 @@ def dumps(value: object) -> bytes | Blob:
 
 def loads(payload: bytes | Blob) -> Any:
     """Return the object, in memory of its own."""
-    return pickle.loads(payload) if isinstance(payload, bytes) else assemble(unpack(payload.view))
+    if isinstance(payload, bytes):
+        return pickle.loads(payload)
+    view = _map(payload)
+    (start, size), *buffers = _layout(view)
+    return pickle.loads(view[start : start + size], buffers=(_read(payload, *each) for each in buffers))
 
 
 def loads_shared(blob: Blob) -> Any:
     """Return the object, with its arrays mapped read-only rather than copied."""
-    data, *buffers = unpack(memoryview(mmap.mmap(blob.fd, blob.size, prot=mmap.PROT_READ)))
+    data, *buffers = unpack(_map(blob))
     return pickle.loads(data, buffers=buffers)
 
 
@@ -110,6 +114,18 @@ def _copy(buffer: Part) -> Any:
     import numpy  # Its allocator asks for huge pages, which makes a large copy three times as fast.
 
     return numpy.frombuffer(buffer, numpy.uint8).copy()
+
+
+def _read(blob: Blob, start: int, size: int) -> Any:
+    import numpy
+
+    blob.read_into((buffer := numpy.empty(size, numpy.uint8)).data, start)
+    return buffer
+
+
+def _map(blob: Blob) -> memoryview:
+    """Unlike `Blob.view`, this maps only the pages that are read."""
+    return memoryview(mmap.mmap(blob.fd, blob.size, prot=mmap.PROT_READ))
 
 
 def pack(parts: Sequence[Part], room: Blob | None = None) -> Blob:
@@ -126,9 +142,14 @@ def pack(parts: Sequence[Part], room: Blob | None = None) -> Blob:
 
 
 def unpack(view: memoryview) -> list[memoryview]:
+    return [view[start : start + size] for start, size in _layout(view)]
+
+
+def _layout(view: memoryview) -> list[tuple[int, int]]:
+    """Return the start and the size of each part."""
     (count,) = struct.unpack_from("<Q", view)
     sizes = struct.unpack_from(f"<{count}Q", view, 8)
-    return [view[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=True)]
+    return list(zip(_starts(sizes), sizes, strict=True))
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:
