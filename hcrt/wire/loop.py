@@ -10,6 +10,14 @@ from collections.abc import Callable, Iterable
 
 Callback = Callable[[], object]
 
+_MOST_EVENTS = 64
+# Waking a CPU that has gone to sleep costs more than handling a message. So while events come at shorter
+# intervals than this, the loop stays awake for the next, and offers its CPU to others meanwhile.
+_AWAKE_SECONDS = 0.0005
+# If one keeps the CPU for this long, the loop does better to sleep, since waking lets it go first. It
+# then stays awake no more for so many times as long.
+_CONTENDED_SECONDS, _CONTENDED_FACTOR = 0.001, 30
+
 
 class Timer:
     __slots__ = ("callback",)
@@ -35,6 +43,8 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._sweep_at = 1024
+        self._expects_event = False
+        self._contended_until = 0.0
 
     def watch(self, fd: int, callback: Callback, *, writing: bool = False) -> None:
         """Call back while fd is readable or closed, and with `writing` also while it is writable."""
@@ -95,13 +105,28 @@ class Loop:
             if timers and timeout != 0:
                 due = min(max(timers[0][0] - time.monotonic(), 0), 3600)
                 timeout = due if timeout is None else min(timeout, due)
-            if timeout and timeout < 0.001:  # epoll would round this up to a millisecond.
-                select.select([self._epoll], [], [], timeout)
-                timeout = 0
-            for fd, _ in self._epoll.poll(timeout, 64):
+            for fd, _ in self._epoll.poll(0, _MOST_EVENTS) if timeout == 0 else self._wait(timeout):
                 if callback := watchers.get(fd):  # An earlier callback may have unwatched it.
                     callback()
             now = time.monotonic()
             while timers and timers[0][0] <= now:
                 if callback := heapq.heappop(timers)[2].callback:
                     callback()
+
+    def _wait(self, timeout: float | None) -> list[tuple[int, int]]:
+        """Return the next events, or none at or before the timeout."""
+        began = now = time.monotonic()
+        if timeout and timeout < 0.001:  # epoll would round this up to a millisecond.
+            select.select([self._epoll], [], [], timeout)
+            return self._epoll.poll(0, _MOST_EVENTS)
+        if self._expects_event and began > self._contended_until:
+            while not (events := self._epoll.poll(0, _MOST_EVENTS)) and now - began < _AWAKE_SECONDS:
+                os.sched_yield()
+                now = time.monotonic()
+            if now - began > _CONTENDED_SECONDS:
+                self._contended_until = now + _CONTENDED_FACTOR * (now - began)
+        else:
+            events = self._epoll.poll(timeout, _MOST_EVENTS)
+            now = time.monotonic()
+        self._expects_event = bool(events) and now - began < _AWAKE_SECONDS
+        return events
