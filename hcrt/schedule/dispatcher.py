@@ -175,6 +175,9 @@ class Dispatcher:
 
     def _batch(self, kind: Kind) -> list[int]:
         """Take a fair share of a kind's jobs: nodes that are busy now will soon want theirs."""
+        if kind.singly:
+            kind.singly -= 1
+            return self._queue.take(kind, 1)
         line, before = self._queue.line, inf
         if not self._backfill and len(line) > 1 and line[-2][0] == kind.priority:
             before = -line[-2][1]

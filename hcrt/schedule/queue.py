@@ -29,6 +29,7 @@ class Kind(Struct, eq=False, gc=False):
     obstacle: str  # Why it is out of line until some nodes come back.
     stream: StreamId
     is_in_line: bool = False
+    singly: int = 0  # So many of its next grants get one job each.
     ids: list[int] = []  # A heap. Jobs that were cancelled stay in it until they reach its top.
 
 
@@ -111,9 +112,10 @@ class Queue:
                 self._leave(kind)
                 self._enter(kind)
 
-    def shrink_batches(self, grant: Grant) -> None:
+    def shrink_batches(self, grant: Grant, places: int) -> None:
+        """The rest of a batch has come back from behind a long job. Long jobs often come in a row."""
         if kind := self.kinds.get(grant.kind):
-            kind.batch = max(kind.batch // 4, 1)
+            kind.batch, kind.singly = max(kind.batch // 4, 1), places
 
     def size_batches(self, grant: Grant) -> None:
         """Size a kind's batches by how long the jobs of its last one took."""

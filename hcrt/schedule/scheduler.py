@@ -345,7 +345,7 @@ class Scheduler:
                 if self._granted.get(job) is grant and self._jobs[job].state == "queued":
                     self._leave(grant, job)
                     self._enqueue(now, self._jobs[job])
-            self._queue.shrink_batches(grant)
+            self._queue.shrink_batches(grant, self._space.usable.bit_count() // grant.shape.size)
 
     def release(
         self, now: float, grant_id: int, reason: str = "it was interrupted", restart: bool = False
