@@ -233,9 +233,9 @@ class Recorder:
 
     def _write(self, round: _Round) -> None:
         try:
-            self._do_all([partial(self._append_log, round, job) for job in round.logs], parallel=False)
-            self._do_all(round.files, parallel=self._durable)
             if round.logs or round.files:
+                self._do_all([partial(self._append_log, round, job) for job in round.logs], parallel=False)
+                self._do_all(round.files, parallel=self._durable)
                 self._free = shutil.disk_usage(self.rundir.path).free
             if round.records:
                 self.journal.append(round.records)

@@ -72,11 +72,13 @@ def unlink_mpi_memory(world: str, pids: Iterable[int] = ()) -> None:
 
     It names them after a hash of the world's name or, for a process that is a world by itself, after its pid.
     """
+    if not (names := [name for name in os.listdir("/dev/shm") if name.startswith("mpich_shm_")]):
+        return
     digest = 2166136261  # FNV-1a
     for byte in world.encode():
         digest = (digest ^ byte) * 16777619 & 0xFFFFFFFF
     prefixes = tuple(f"mpich_shm_{number:x}_" for number in (digest, *pids))
-    for name in os.listdir("/dev/shm"):
+    for name in names:
         if name.startswith(prefixes):
             with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
                 os.unlink(f"/dev/shm/{name}")

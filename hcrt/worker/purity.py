@@ -30,7 +30,7 @@ _ATTRIBUTES = frozenset(
     | set(
         """T arange array dot empty full linspace max mean min ones reshape shape std sum zeros
         linalg norm solve random default_rng rand randn normal uniform gauss integers randint choice
-        time perf_counter monotonic sleep getpid here job node
+        time perf_counter monotonic process_time thread_time sleep getpid here job node
         MPI COMM_WORLD rank size Get_rank Get_size SUM MAX MIN IN_PLACE send recv sendrecv Send Recv Sendrecv
         barrier bcast reduce allreduce gather allgather scatter alltoall
         Barrier Bcast Reduce Allreduce Gather Allgather Scatter Alltoall""".split()  # noqa: SIM905
