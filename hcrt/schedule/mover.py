@@ -158,7 +158,7 @@ class Mover:
         moves = []
         for mobility in self.mobile.values():
             grant = mobility.grant
-            if not (nodes := grant.placement.held & drained) or not self._can_move(grant):
+            if not (nodes := node_set(grant.nodes) & drained) or not self._can_move(grant):
                 continue
             if grant.failed_moves and not self._rested(now, mobility):
                 continue

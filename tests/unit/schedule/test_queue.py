@@ -138,3 +138,15 @@ def test_jobs_given_back_keep_their_places_and_batches_follow_how_long_jobs_take
     bench.now = 1.001
     assert bench.finish(2) == [3]
     assert bench.grants[3].jobs == list(range(3, 53))
+
+
+def test_the_jobs_behind_a_long_one_are_spread_over_the_nodes_in_case_they_are_long_too():
+    bench = Bench(4)
+    for _ in range(40):
+        bench.submit(task=CALL)
+    (long, *rest), *others = batches(bench)
+    bench.core.give_back(0.0, bench.grants[long].id, rest)
+    for batch in others:
+        for job in batch[:-1]:
+            bench.core.finished(0.0, bench.grants[job].id, job, "done")
+        assert [bench.grants[job].jobs for job in bench.finish(batch[-1])] == [[rest.pop(0)]]
