@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from math import ceil
 from typing import Any
 
-from hcrt.client.imports import Modules, digest_of
+from hcrt.client.imports import Imported, digest_of
 from hcrt.client.job import Job, Shared
 from hcrt.client.keys import Key, Unkeyable, key_of
 from hcrt.schedule.records import Options
@@ -19,7 +19,7 @@ class CallKey:
     def __init__(self, label: str, call: object, options: Options) -> None:
         self.text = ""
         self.cwd = os.path.join(os.getcwd(), options.cwd or "")
-        self._modules: list[Modules] = []
+        self._modules: list[Imported] = []
         # A job's id stands for one execution, and a call that is found in the cache keeps its id.
         order = options.after, options.after_any
         shape = options.ranks, options.threads, ceil(options.gpus)

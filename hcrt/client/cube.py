@@ -21,9 +21,9 @@ from msgspec.structs import replace
 from hcrt.client.client import Client
 from hcrt.client.connection import await_stopping_host, last_words
 from hcrt.client.executor import Executor
-from hcrt.client.history import History
 from hcrt.client.initializer import Initializer
 from hcrt.client.job import Job, Shared
+from hcrt.client.job_index import JobIndex
 from hcrt.client.launch import Launch, checked
 from hcrt.client.options import as_text, as_words
 from hcrt.errors import CubeLost, Refused
@@ -119,14 +119,14 @@ class Cube(Executor):
         # A job refers to its cube, so this waits for the last of them.
         weakref.finalize(self, hold.client.soon, hold.release).atexit = False
         self.dir = hold.client.rundir.path
-        self._history = History(hold.client, hold.temporary)
+        self._job_index = JobIndex(hold.client, hold.temporary)
         self.size = size or len(self.nodes())
         try:
             setup = Initializer(initializer, initargs, self._share) if initializer else None
         except BaseException:
             hold.release()
             raise
-        super().__init__(self._client, self._history, setup, Options(), self.size, None)
+        super().__init__(self._client, self._job_index, setup, Options(), self.size, None)
 
     def share(self, value: object) -> Any:
         """Send an object to every machine once. A job that is given the handle gets it, arrays read-only."""
@@ -136,22 +136,22 @@ class Cube(Executor):
     def _share(self, value: object, out_of_band_from: int = sys.maxsize) -> Shared:
         """Buffers of at least that size arrive read-only, and others as copies."""
         client, blob = self._client, pack(Pickler(out_of_band_from).parts(value))
-        handle = Shared(client, client.ask(Share(), [blob]), None if self._history.temporary else blob)
+        handle = Shared(client, client.ask(Share(), [blob]), None if self._job_index.temporary else blob)
         weakref.finalize(handle, client.soon, partial(client.ask, Unshare(handle.id))).atexit = False
         return handle
 
     def job(self, which: str | int) -> Job[Any]:
         """Return a future for any job of the run: by its id, or the latest of that name."""
-        return self._history.job(which if isinstance(which, str) else operator.index(which), self)
+        return self._job_index.job(which if isinstance(which, str) else operator.index(which), self)
 
     def jobs(self) -> list[dict[str, Any]]:
         """Return what `hcrt jobs --json` prints."""
-        with self._history.current() as run_state:
+        with self._job_index.current() as run_state:
             return [run_state.job_record(job) for job in run_state.jobs.values()]
 
     def nodes(self) -> list[dict[str, Any]]:
         """Return what `hcrt nodes --json` prints."""
-        with self._history.current() as run_state:
+        with self._job_index.current() as run_state:
             return run_state.node_records()
 
     def migrate(self, job: Job[Any] | int, to: str | None = None) -> list[str]:

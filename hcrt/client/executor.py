@@ -11,9 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from hcrt.client.backlog import Backlog
 from hcrt.client.client import Client
-from hcrt.client.history import History
 from hcrt.client.initializer import Initializer
 from hcrt.client.job import Job
+from hcrt.client.job_index import JobIndex
 from hcrt.client.mapping import Mapping
 from hcrt.client.options import as_words, make_options
 from hcrt.client.pickling import pickle_call, pickle_initialized_call
@@ -35,16 +35,16 @@ class Executor(concurrent.futures.Executor):
     def __init__(
         self,
         client: Client,
-        history: History,
+        job_index: JobIndex,
         initializer: Initializer | None,
         options: Options,
         size: int,
         cube: "Executor | None",
     ) -> None:
-        self._history = history
+        self._job_index = job_index
         self._initializer = initializer
         self._pickle = partial(pickle_initialized_call, initializer) if initializer else pickle_call
-        self._keeps_results = bool(options.name) and not history.temporary
+        self._keeps_results = bool(options.name) and not job_index.temporary
         self._client = client
         self._options = options
         self._size = size
@@ -71,7 +71,7 @@ class Executor(concurrent.futures.Executor):
         if shape not in self._cube._checked or waits:
             self._client.ask(Check(options))
             self._cube._checked.add(shape)
-        return Executor(self._client, self._history, self._initializer, options, self._size, self._cube)
+        return Executor(self._client, self._job_index, self._initializer, options, self._size, self._cube)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         """Call `fn` on every rank of a job. It and its arguments are pickled now.
@@ -112,21 +112,21 @@ class Executor(concurrent.futures.Executor):
     ) -> Job[T]:
         from hcrt.client.cache import CallKey
 
-        history, name = self._history, self._options.name
+        job_index, name = self._job_index, self._options.name
         setup = self._initializer and self._initializer.share
         key = CallKey(task.label, (fn, args, kwargs, setup), self._options)
         if not key.text:
             return self._call(task, fn, args, kwargs, backlog)
-        if job := history.cached(key.text, key.cwd, self):
+        if job := job_index.cached(key.text, key.cwd, self):
             alias = f"{key.text} {name}"
-            if name and name != history.name_of(job) and not history.cached(alias, key.cwd, self):
+            if name and name != job_index.name_of(job) and not job_index.cached(alias, key.cwd, self):
                 # The run must hold the result under its new name too.
-                namer = Executor(self._client, history, None, Options(name=name), self._size, self._cube)
+                namer = Executor(self._client, job_index, None, Options(name=name), self._size, self._cube)
                 namer._call(Call(task.label, True, alias), identity, (job,), {})
             return job
         job = self._call(Call(task.label, True, key.text), fn, args, kwargs, backlog)
         job.is_cached = True
-        job.add_done_callback(lambda _: None if key.holds() else history.distrust(job.number))
+        job.add_done_callback(lambda _: None if key.holds() else job_index.distrust(job.number))
         return job
 
     def run(self, command: str | Sequence[str | os.PathLike[str]]) -> Job[subprocess.CompletedProcess[str]]:

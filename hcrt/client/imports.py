@@ -14,8 +14,8 @@ from typing import NamedTuple
 import xxhash
 
 from hcrt.wire.installed import is_installed, release_of
+from hcrt.wire.stamps import Stamp, stamp_of
 
-Stamp = tuple[int, int, int] | None
 _IMPORT = dis.opmap["IMPORT_NAME"]
 
 
@@ -27,7 +27,7 @@ class Scan(NamedTuple):
     texts: frozenset[str] = frozenset()
 
 
-class Modules(NamedTuple):
+class Imported(NamedTuple):
     """All that some imports lead to."""
 
     own: dict[str, str]  # The digest of each of the user's own files, by path.
@@ -38,7 +38,7 @@ class Modules(NamedTuple):
 
     def are_current(self) -> bool:
         """Return whether no file has been touched since."""
-        return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+        return all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
 
 
 def digest_of(path: str) -> str:
@@ -75,9 +75,9 @@ def scan_file(path: str, package: str = "") -> Scan:
         return Scan()
 
 
-def follow(imports: Iterable[str], path: Sequence[str], attributes: Collection[str] = ()) -> Modules:
+def follow(imports: Iterable[str], path: Sequence[str], attributes: Collection[str] = ()) -> Imported:
     """Follow imports through the user's own modules. Any of `attributes` may name a package's submodule."""
-    found = Modules({}, {}, {}, set(), set())
+    found = Imported({}, {}, {}, set(), set())
     waiting, seen = list(imports), set()
     while waiting:
         if (name := waiting.pop()) in seen:
@@ -95,7 +95,7 @@ def follow(imports: Iterable[str], path: Sequence[str], attributes: Collection[s
             if spec.has_location and (file := spec.origin) and file not in found.own:
                 if not os.path.isfile(file):  # It is in an archive, which then stands for it.
                     file = getattr(spec.loader, "archive", file)
-                found.stamps[file] = _stamp(file)
+                found.stamps[file] = stamp_of(file)
                 found.own[file] = digest_of(file)
                 found.scans[file] = scan_file(file, name if is_package else parent)
                 waiting += found.scans[file].imports
@@ -136,11 +136,3 @@ def _imports(code: CodeType, package: str) -> Iterator[str]:
             base = package.rsplit(".", level.argval - 1)[0] if level.argval else ""
             if module := ".".join(filter(None, (base, step.argval))):
                 yield from (module, *(f"{module}.{member}" for member in members.argval or ()))
-
-
-def _stamp(path: str) -> Stamp:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_size, status.st_ino

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import xxhash
 
-from hcrt.client.imports import Modules, Scan, follow, scan
+from hcrt.client.imports import Imported, Scan, follow, scan
 from hcrt.client.pickling import captured_by
 from hcrt.wire.pickles import Pickler
 
@@ -38,7 +38,7 @@ class Unkeyable(Exception):
 
 class Key(NamedTuple):
     text: str
-    modules: Modules  # It holds only while these stay as they are.
+    modules: Imported  # It holds only while these stay as they are.
 
 
 class _Found:
@@ -111,7 +111,7 @@ def _digest_of_code(code: CodeType) -> int:
     return _Hasher(_Found(lambda item: None)).digest(parts)
 
 
-_followed: dict[tuple[object, ...], Modules] = {}
+_followed: dict[tuple[object, ...], Imported] = {}
 
 
 def key_of(value: object, stand_in: Callable[[object], object]) -> Key:
@@ -146,7 +146,7 @@ def key_of(value: object, stand_in: Callable[[object], object]) -> Key:
     return Key(text, modules)
 
 
-def _modules(found: _Found) -> Modules:
+def _modules(found: _Found) -> Imported:
     imports = frozenset(found.modules.union(*(each.imports for each in found.scans)) - {"__main__"})
     attributes = frozenset[str]().union(*(each.names for each in found.scans))
     question = imports, attributes, os.getcwd(), *sys.path

@@ -52,8 +52,8 @@ class Endpoint:
 
     def _arrive(self, neighbour: int, packet: Packet, body: Bytes | None) -> None:
         self.router.relay(neighbour, packet, body)
-        if packet.target == self._node and packet.seat:
-            self.receiver.take(packet, packet.seat, body)
+        if packet.target == self._node and packet.seq:
+            self.receiver.take(packet, packet.seq, body)
 
     def tick(self) -> None:
         self.health.age += 1

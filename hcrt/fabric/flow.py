@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from hcrt.errors import Unreachable
-from hcrt.fabric.frames import CHUNK, INLINE, Branch, Bytes, Piece, Seat, checksum, chunk_of, last_index
+from hcrt.fabric.frames import CHUNK, INLINE, Branch, Bytes, Piece, Sequencing, checksum, chunk_of, last_index
 from hcrt.fabric.outside import Receipt
 from hcrt.wire.blob import Blob
 
@@ -72,9 +72,9 @@ class Flow:
         # Chunks wait until the target has room for them. A message that goes another way could overtake.
         return self._load < FLOW_WINDOW and index != 1 and message.way == self.flying[-1][0].way
 
-    def seat(self, index: int = 0) -> Seat:
-        """Return the seat of the message whose piece `index` is the next to be sent."""
-        return Seat(self.epoch, self.attempt, self.acknowledged + len(self.flying) - index)
+    def seq(self, index: int = 0) -> Sequencing:
+        """Return the sequence numbers of the message whose piece `index` is the next to be sent."""
+        return Sequencing(self.epoch, self.attempt, self.acknowledged + len(self.flying) - index)
 
     def sent(self, cost: int) -> None:
         self.flying.append((*self.pending.popleft(), cost))

@@ -34,7 +34,7 @@ class Piece(_Record):
         return _OVERHEAD + len(self.header) + self.length
 
 
-class Seat(_Record):
+class Sequencing(_Record):
     """A message's place among all that its source sends to one target."""
 
     epoch: int  # Rises when the source gives up. Numbers then start again from 0.
@@ -44,16 +44,16 @@ class Seat(_Record):
 
 class Branch(_Record):
     node: int
-    seat: Seat | None  # None for a node that only relays.
+    seq: Sequencing | None  # None for a node that only relays.
     branches: list["Branch"]
 
 
 class Packet(_Record, tag=0):
-    """A piece on its way. With no piece it is a probe, which asks whether all before its seat has come."""
+    """A piece on its way. With no piece it is a probe, which asks whether all earlier pieces have come."""
 
     path: list[int]  # Stamped by each node on the way, the source first.
     target: int
-    seat: Seat | None
+    seq: Sequencing | None
     piece: Piece | None
     route: list[int] | None = None  # Chosen by the source. With none, each node decides the next hop.
     walk: Walk | None = None  # Present if they decide by Kini's rule.

@@ -4,7 +4,7 @@ put pieces in order, and no list of those that it has seen."""
 from functools import partial
 from typing import Literal
 
-from hcrt.fabric.frames import CHUNK, Ack, Bytes, Packet, Piece, Seat, checksum, chunk_of, last_index
+from hcrt.fabric.frames import CHUNK, Ack, Bytes, Packet, Piece, Sequencing, checksum, chunk_of, last_index
 from hcrt.fabric.outside import Delivery, Outside
 from hcrt.fabric.router import Router
 from hcrt.fabric.sender import STALLED_TICKS
@@ -24,7 +24,7 @@ class _Inflow:
         self.header = b""
         self.blob: Blob | None = None
         self.landing: memoryview | None = None  # The part of the blob that a link is writing to.
-        self.unanswered: list[tuple[Packet, Seat]] = []  # What has come while a blob is being made.
+        self.unanswered: list[tuple[Packet, Sequencing]] = []  # What has come while a blob is being made.
 
 
 class Receiver:
@@ -35,30 +35,30 @@ class Receiver:
 
     def place(self, packet: Packet) -> tuple[Blob, memoryview] | None:
         """Return where a packet's body belongs, if it can be received straight into its blob."""
-        seat, piece, flow = packet.seat, packet.piece, self._inflows.get(packet.path[0])
-        if not (seat and piece and flow) or flow.blob is None or flow.landing or flow.unanswered:
+        seq, piece, flow = packet.seq, packet.piece, self._inflows.get(packet.path[0])
+        if not (seq and piece and flow) or flow.blob is None or flow.landing or flow.unanswered:
             return None
-        if packet.redundant or (seat.epoch, seat.first + piece.index) != (flow.epoch, flow.expected):
+        if packet.redundant or (seq.epoch, seq.first + piece.index) != (flow.epoch, flow.expected):
             return None
         flow.landing = chunk_of(flow.blob.view, piece.index)
         return flow.blob, flow.landing
 
-    def take(self, packet: Packet, seat: Seat, body: Bytes | None) -> None:
+    def take(self, packet: Packet, seq: Sequencing, body: Bytes | None) -> None:
         source, piece = packet.path[0], packet.piece
         flow = self._inflows.get(source)
-        if flow is None or flow.epoch < seat.epoch:
-            flow = self._inflows[source] = _Inflow(seat.epoch)
-        elif flow.epoch > seat.epoch:
+        if flow is None or flow.epoch < seq.epoch:
+            flow = self._inflows[source] = _Inflow(seq.epoch)
+        elif flow.epoch > seq.epoch:
             return
         flow.idle = 0
         if flow.unanswered:
-            flow.unanswered.append((packet, seat))
-        elif piece and seat.first + piece.index == flow.expected and not flow.refused:
-            self._accept(flow, packet, seat, piece, body or piece.inline)
+            flow.unanswered.append((packet, seq))
+        elif piece and seq.first + piece.index == flow.expected and not flow.refused:
+            self._accept(flow, packet, seq, piece, body or piece.inline)
         else:
-            self._answer(flow, packet, seat)
+            self._answer(flow, packet, seq)
 
-    def _accept(self, flow: _Inflow, packet: Packet, seat: Seat, piece: Piece, data: Bytes) -> None:
+    def _accept(self, flow: _Inflow, packet: Packet, seq: Sequencing, piece: Piece, data: Bytes) -> None:
         landed = data is flow.landing
         if landed:
             flow.landing = None
@@ -70,7 +70,7 @@ class Receiver:
         elif flow.blob is None or flow.landing:
             # A second copy has overtaken one that is stuck half-way, and may yet write to the old blob.
             # So that blob is given up, just as if this were the first piece.
-            flow.unanswered.append((packet, seat))
+            flow.unanswered.append((packet, seq))
             self._outside.allocate(piece.size, partial(self._move_in, flow, piece))
             return
         else:
@@ -79,7 +79,7 @@ class Receiver:
                 chunk_of(body.view, piece.index)[:] = data
         flow.expected += 1
         flow.last_path = packet.path
-        self._answer(flow, packet, seat)
+        self._answer(flow, packet, seq)
         if piece.index == last_index(piece.size):
             flow.blob = None
             self._outside.deliver(Delivery(packet.path[0], header, body, packet.path))
@@ -95,12 +95,12 @@ class Receiver:
             blob.view[:filled] = flow.blob.view[:filled]
         flow.blob, flow.landing = blob, None
         unanswered, flow.unanswered = flow.unanswered, []
-        for packet, seat in unanswered:
-            self._answer(flow, packet, seat)
+        for packet, seq in unanswered:
+            self._answer(flow, packet, seq)
 
-    def _answer(self, flow: _Inflow, packet: Packet, seat: Seat) -> None:
+    def _answer(self, flow: _Inflow, packet: Packet, seq: Sequencing) -> None:
         piece = packet.piece
-        number = seat.first + piece.index if piece else seat.first
+        number = seq.first + piece.index if piece else seq.first
         verdict: Literal["fine", "gap", "refused"] = "fine"
         if flow.refused:
             verdict = "refused"
@@ -112,7 +112,7 @@ class Receiver:
             return
         answers, hop = number if piece else None, len(packet.path) - 1
         self._router.send_back(
-            Ack(packet.path, hop, seat.epoch, seat.attempt, answers, flow.expected, flow.last_path, verdict)
+            Ack(packet.path, hop, seq.epoch, seq.attempt, answers, flow.expected, flow.last_path, verdict)
         )
 
     def abandon(self, source: int) -> None:

@@ -99,7 +99,7 @@ class Router:
             self._forward(packet, body, came_by)
             return
         for branch in packet.branches or ():
-            copy = replace(packet, target=branch.node, seat=branch.seat, branches=branch.branches)
+            copy = replace(packet, target=branch.node, seq=branch.seq, branches=branch.branches)
             self._forward(copy, body, came_by)
 
     def _forward(self, packet: Packet, body: Bytes | None, came_by: _Lane | None) -> None:

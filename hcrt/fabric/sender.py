@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from hcrt.errors import Unreachable
 from hcrt.fabric.flow import Done, Flow, Transmission, Tree
-from hcrt.fabric.frames import Ack, Branch, Bytes, Packet, Piece, Seat
+from hcrt.fabric.frames import Ack, Branch, Bytes, Packet, Piece, Sequencing
 from hcrt.fabric.health import LinkHealth
 from hcrt.fabric.outside import TICK_SECONDS, Outside, Receipt
 from hcrt.fabric.router import SILENT_TICKS, Router
@@ -81,24 +81,24 @@ class Sender:
                         self._multicast(tree, message, index)
                     break
                 piece, body = message.cut(index)
-                self._unicast(flow, message, flow.seat(index), piece, body)
+                self._unicast(flow, message, flow.seq(index), piece, body)
                 flow.sent(piece.cost)
 
     def _unicast(
-        self, flow: Flow, message: Transmission, seat: Seat, piece: Piece | None, body: Bytes | None
+        self, flow: Flow, message: Transmission, seq: Sequencing, piece: Piece | None, body: Bytes | None
     ) -> None:
         node, target, launch = self._node, flow.target, self._router.launch
         if message.way == "redundant":
             routes = self._health.disjoint_routes(target)
             message.copies = len(routes)
             for copy in routes:
-                launch(Packet([node], target, seat, piece, copy, redundant=True), body)
+                launch(Packet([node], target, seq, piece, copy, redundant=True), body)
         elif message.way == "kini":
-            launch(Packet([node], target, seat, piece, walk=start_walk(node)), body)
+            launch(Packet([node], target, seq, piece, walk=start_walk(node)), body)
         elif not self._health.faults:
-            launch(Packet([node], target, seat, piece), body)
+            launch(Packet([node], target, seq, piece), body)
         elif route := self._health.route(target):
-            launch(Packet([node], target, seat, piece, route), body)
+            launch(Packet([node], target, seq, piece, route), body)
 
     def _multicast(self, tree: Tree, message: Transmission, index: int) -> None:
         if tree.branches is None:
@@ -110,11 +110,11 @@ class Sender:
             flow.sent(piece.cost)
 
     def _lay_out(self, tree: Tree) -> list[Branch]:
-        seats = {flow.target: flow.seat() for flow in tree.flows}
-        children = broadcast_tree(self._network, self._node, seats, self._health.faults, tree.kind)
+        seqs = {flow.target: flow.seq() for flow in tree.flows}
+        children = broadcast_tree(self._network, self._node, seqs, self._health.faults, tree.kind)
         tree.flows = {flow: None for flow in tree.flows if flow.target in children}
         tree.parents = {child: node for node, below in children.items() for child in below}
-        branches = {node: Branch(node, seats.get(node), []) for node in children}
+        branches = {node: Branch(node, seqs.get(node), []) for node in children}
         for node, below in children.items():
             branches[node].branches.extend(branches[child] for child in below)
         return branches[self._node].branches
@@ -175,11 +175,11 @@ class Sender:
 
     def is_obsolete(self, packet: Packet) -> bool:
         """Tell whether a packet that has not left yet, such as the copy on a slow path, need not."""
-        if packet.seat is None or packet.piece is None or packet.branches is not None:
+        if packet.seq is None or packet.piece is None or packet.branches is not None:
             return False
-        flow, seat = self._flows[packet.target], packet.seat
-        is_current = (seat.epoch, seat.attempt) == (flow.epoch, flow.attempt)
-        return not is_current or seat.first + packet.piece.index < flow.acknowledged
+        flow, seq = self._flows[packet.target], packet.seq
+        is_current = (seq.epoch, seq.attempt) == (flow.epoch, flow.attempt)
+        return not is_current or seq.first + packet.piece.index < flow.acknowledged
 
     def tick(self) -> None:
         for flow in [flow for flow in self._flows.values() if flow.flying]:
@@ -210,6 +210,6 @@ class Sender:
         if isinstance(tree, Tree) and flow in tree.flows:
             path = tree.path_to(flow.target)
             if self._health.faults.spare(path):
-                self._router.launch(Packet([self._node], flow.target, flow.seat(), None, path), None)
+                self._router.launch(Packet([self._node], flow.target, flow.seq(), None, path), None)
                 return
-        self._unicast(flow, message, flow.seat(), None, None)
+        self._unicast(flow, message, flow.seq(), None, None)

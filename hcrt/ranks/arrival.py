@@ -15,7 +15,7 @@ _OPEN_MPI_LAUNCH = ("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")
 _SLURM_LAUNCH = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "SLURM_SRUN_COMM_PORT")
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     rank: int
     size: int
     on_one_machine: bool
@@ -23,18 +23,18 @@ class Place(NamedTuple):
     launch: tuple[str, ...] = ()  # Otherwise, the variables that identify the launch.
 
 
-def launcher_place() -> Place | None:
+def launcher_place() -> Slot | None:
     """Return this process's place among a launcher's. An mpirun may run inside a step, so it comes first."""
     env = os.environ
     if size := env.get("OMPI_COMM_WORLD_SIZE"):
         on_one_machine = env.get("OMPI_COMM_WORLD_LOCAL_SIZE") == size
-        return Place(int(env["OMPI_COMM_WORLD_RANK"]), int(size), on_one_machine, launch=_OPEN_MPI_LAUNCH)
+        return Slot(int(env["OMPI_COMM_WORLD_RANK"]), int(size), on_one_machine, launch=_OPEN_MPI_LAUNCH)
     if "PMI_FD" in env:
         on_one_machine = env.get("MPI_LOCALNRANKS") == env["PMI_SIZE"]
-        return Place(int(env["PMI_RANK"]), int(env["PMI_SIZE"]), on_one_machine, (int(env["PMI_FD"]),))
+        return Slot(int(env["PMI_RANK"]), int(env["PMI_SIZE"]), on_one_machine, (int(env["PMI_FD"]),))
     if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         on_one_machine = env.get("SLURM_STEP_NUM_NODES") == "1"
-        return Place(int(env["SLURM_PROCID"]), tasks, on_one_machine, launch=_SLURM_LAUNCH)
+        return Slot(int(env["SLURM_PROCID"]), tasks, on_one_machine, launch=_SLURM_LAUNCH)
     return None
 
 

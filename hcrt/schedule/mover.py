@@ -14,7 +14,7 @@ from hcrt.errors import Refused
 from hcrt.schedule.allocators import Allocator
 from hcrt.schedule.commands import Grant, Move, Placement, Shape, Transfer
 from hcrt.schedule.nodeset import NodeSet, lowest, node_set, subcube_set, union
-from hcrt.schedule.planner import Plan, Task, compaction, least_movement, likenesses
+from hcrt.schedule.planner import MovePlan, Task, compaction, least_movement, likenesses
 from hcrt.schedule.records import Moved, Moving, Record, Stayed
 from hcrt.schedule.space import Space
 from hcrt.topology.subcube import Subcube, node_mapping
@@ -27,7 +27,7 @@ REST = 20  # After a move by state a job rests for this many pauses, so it spend
 FIRST_REST = 0.25
 FIRST_BACKOFF = 5.0  # Seconds after a move that failed. Each further failure makes it four times as long.
 
-Planner = Callable[[Allocator, NodeSet, Sequence[Task], int], Plan | None]
+Planner = Callable[[Allocator, NodeSet, Sequence[Task], int], MovePlan | None]
 Places = list[tuple[Grant, Placement]]
 Reports = dict[int, tuple[Sequence[Sequence[int]], int, float]]  # By job: paths, bytes and pause.
 
@@ -48,7 +48,7 @@ class Mobility(NamedTuple):
     seconds_left: float  # As its loop says, or else as long again as it has run.
 
 
-class Room(NamedTuple):
+class Clearance(NamedTuple):
     """A place that moves could clear."""
 
     placement: Placement
@@ -72,7 +72,7 @@ class Mover:
         """Estimate the seconds until a state has left: the ranks must first agree on a step and reach it."""
         return 2 * state.step_seconds + BASE_PAUSE + state.size * self._seconds / self._bytes
 
-    def make_room(self, now: float, shape: Shape, free: NodeSet, patience: float) -> Room | None:
+    def make_room(self, now: float, shape: Shape, free: NodeSet, patience: float) -> Clearance | None:
         """Find moves that free a whole grant within `patience` seconds, and that pay."""
         space = self._space
         if free.bit_count() < sum(1 << dimension for dimension in space.allocator.dimensions(shape.size)):
@@ -96,7 +96,7 @@ class Mover:
             if tasks and (plan := self.planner(space.allocator, free, tasks, shape.size)):
                 places = self._places(grants, tasks, plan.targets)
                 seconds = max((delays[grant] for grant, _ in places), default=0.0)
-                return Room(space.placement(plan.granted, shape), places, seconds)
+                return Clearance(space.placement(plan.granted, shape), places, seconds)
         return None
 
     def gather(self, now: float) -> list[Move]:

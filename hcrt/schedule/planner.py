@@ -17,7 +17,7 @@ class Task(NamedTuple):
     within: NodeSet = -1  # Where it may go.
 
 
-class Plan(NamedTuple):
+class MovePlan(NamedTuple):
     granted: list[Subcube]  # What the request gets.
     targets: dict[int, Subcube]  # By index, for the tasks that move.
 
@@ -58,15 +58,15 @@ def compaction(allocator: Allocator, free: NodeSet, tasks: Sequence[Task]) -> di
             return targets
 
 
-def full_compaction(allocator: Allocator, free: NodeSet, tasks: Sequence[Task], size: int) -> Plan | None:
+def full_compaction(allocator: Allocator, free: NodeSet, tasks: Sequence[Task], size: int) -> MovePlan | None:
     """Make room for a request as the paper does, by compacting everything."""
     targets = compaction(allocator, free, tasks)
     free = (free | union(tasks[index].subcube for index in targets)) & ~union(targets.values())
     granted = allocator.whole(free, size)
-    return Plan(granted, targets) if granted else None
+    return MovePlan(granted, targets) if granted else None
 
 
-def least_movement(allocator: Allocator, free: NodeSet, tasks: Sequence[Task], size: int) -> Plan | None:
+def least_movement(allocator: Allocator, free: NodeSet, tasks: Sequence[Task], size: int) -> MovePlan | None:
     """Make room for a request by moving as few modules as can be found."""
     search = _Eviction(allocator, free, tasks)
     largest, *others = allocator.dimensions(size)
@@ -134,9 +134,9 @@ class _Eviction:
             self._windows[dimension] = sorted(windows, key=lambda window: window.modules)
         return self._windows[dimension]
 
-    def clear(self, window: _Window, others: list[int]) -> Plan | None:
+    def clear(self, window: _Window, others: list[int]) -> MovePlan | None:
         """Plan for a request that gets this window, and subcubes of the other dimensions."""
-        plan = Plan([], {})
+        plan = MovePlan([], {})
         free, reserved, evicted = self._free, 0, set[int]()
         homeless = [(-dimension, -1) for dimension in others]  # -1 stands for the request.
         heapify(homeless)

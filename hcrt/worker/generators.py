@@ -70,7 +70,7 @@ def set_state(state: tuple[Any, Any]) -> None:
     np.random.set_state(state[1])
 
 
-class Watch:
+class UseDetector:
     """Tells what has been done to the global generators since it was made."""
 
     def __init__(self) -> None:

@@ -131,7 +131,7 @@ def _has_initialised_mpi() -> bool:
 
 @contextlib.contextmanager
 def _noting_effects() -> Iterator[None]:
-    env, modules, watch = dict(os.environ), set(sys.modules), generators.Watch()
+    env, modules, watch = dict(os.environ), set(sys.modules), generators.UseDetector()
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
     _imports.cwd = os.getcwd()
     with variables_read(_imports.variables.add), paths_used(_note_path), _reseeding_generators():

@@ -126,7 +126,7 @@ class ProcessState:
                 state[name] != self._clean[name] for name in ("variables", "sys.path", "sys.argv")
             )
             return _BeforeImport(
-                state, disturbed, sources.own_imports, generators.Watch(), memory.private_bytes()
+                state, disturbed, sources.own_imports, generators.UseDetector(), memory.private_bytes()
             )
         except Exception:
             return None
@@ -151,7 +151,7 @@ class _BeforeImport(NamedTuple):
     state: dict[str, Any]
     disturbed: bool  # Whether the job had changed anything that modules commonly read.
     own_imports: int
-    generators: generators.Watch
+    generators: generators.UseDetector
     private_bytes: int
 
 

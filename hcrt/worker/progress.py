@@ -38,7 +38,7 @@ from hcrt.worker.reentry import Declined
 
 if TYPE_CHECKING:  # They are imported when a job first needs them, which most never do.
     from hcrt.worker.reentry.files import JobFiles
-    from hcrt.worker.reentry.loops import Loop, LoopRecorder
+    from hcrt.worker.reentry.loops import LoopCall, LoopRecorder
     from hcrt.worker.reentry.snapshot import Snapshot
     from hcrt.worker.reentry.undo import UndoLog
 
@@ -111,10 +111,10 @@ class LoopProgress:
 
     def loop(self, arguments: tuple[Any, Any, int | None], initial: list[Any], caller: FrameType) -> Any:
         """Run a loop. The first state or its function is taken out of `initial`, so that it can be freed."""
-        from hcrt.worker.reentry.loops import Loop
+        from hcrt.worker.reentry.loops import LoopCall
 
         self._loops += 1
-        loop, recorder, resumed = Loop(*arguments), self._recorder, self._snapshot is not None
+        loop, recorder, resumed = LoopCall(*arguments), self._recorder, self._snapshot is not None
         self._files.enter_loop()
         recorder.enter(loop, initial[0], caller, restoring=resumed)
         page, first_point = self._node.page, self._loops << STEP_BITS
@@ -261,7 +261,7 @@ class LoopProgress:
         self._recorder.streams.clear()
         self.open_mailbox().resume()
 
-    def _hold(self, point: int, loop: "Loop", state: object) -> None:
+    def _hold(self, point: int, loop: "LoopCall", state: object) -> None:
         node, self._holding = self._node, True
         while node.pending():
             node.receive()
@@ -283,7 +283,7 @@ class LoopProgress:
             self._stop_if_ending()
         return self._node.receive()
 
-    def _save(self, command: Save, point: int, loop: "Loop", state: object, room: Blob | None) -> None:
+    def _save(self, command: Save, point: int, loop: "LoopCall", state: object, room: Blob | None) -> None:
         from hcrt.worker.reentry.snapshot import Heading
 
         setup, is_move = self._node.setup, command.node is not None

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from hcrt.wire.installed import HCRT, STANDARD
 from hcrt.wire.installed import is_installed as is_installed
+from hcrt.wire.stamps import Stamp, stamp_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -23,7 +24,7 @@ _IN_CHANGES = 0xFC6  # Inotify's MODIFY, ATTRIB, MOVED_FROM, MOVED_TO, CREATE, D
 _FROM_THE_START = frozenset({"abc", "codecs", "encodings", "io", "os", "site", "stat", "hcrt"})
 _libc = ctypes.CDLL(None)
 
-_stamps: dict[str, tuple[int, int, int] | None] = {}
+_stamps: dict[str, Stamp] = {}
 own_imports = 0  # How many modules of the user's own this process has imported.
 
 
@@ -60,7 +61,7 @@ def remembered() -> list[str]:
 
 def remember(path: str) -> None:
     """Note how a file is now, for `changed`."""
-    _stamps.setdefault(os.path.abspath(path), _stamp(path))
+    _stamps.setdefault(os.path.abspath(path), stamp_of(path))
 
 
 def changed() -> str | None:
@@ -138,15 +139,7 @@ def _folder_watch(pid: int) -> _FolderWatch:
 
 
 def _first_changed() -> str | None:
-    return next((path for path, stamp in list(_stamps.items()) if _stamp(path) != stamp), None)
-
-
-def _stamp(path: str) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_size, status.st_ino
+    return next((path for path, stamp in list(_stamps.items()) if stamp_of(path) != stamp), None)
 
 
 def _bytecode_is_in_doubt(path: str) -> bool:

@@ -77,7 +77,7 @@ class _Trial:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.chdir(self._empty or self._folder)
-        known, path, watch = set(sys.modules), sys.path[:], generators.Watch()
+        known, path, watch = set(sys.modules), sys.path[:], generators.UseDetector()
         sys.argv = _Arguments(sys.argv, self._depends)
         sys.addaudithook(self._see_event)
         with variables_read(self._see_variable), paths_used(self._see_path):

@@ -24,7 +24,7 @@ from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.files import JobFiles
 from hcrt.worker.reentry.snapshot import Heading, Record, RecordFile, Snapshot
 from hcrt.worker.reentry.survey import Survey
-from hcrt.worker.reentry.variables import Program, is_library_file
+from hcrt.worker.reentry.variables import OwnCode, is_library_file
 
 PYTHON = sys.implementation.cache_tag or ""
 
@@ -37,7 +37,7 @@ _MOST_TRIED_MEMBERS = 20_000
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # It is copied far faster.
 
 
-class Loop(NamedTuple):
+class LoopCall(NamedTuple):
     step: Callable[[Any, int], Any]
     until: Callable[[Any], object] | None
     steps: int | None
@@ -56,7 +56,7 @@ class LoopRecorder:
         self._records: list[Record] = []
         self._began, self._spent = time.monotonic(), 0.0
 
-    def enter(self, loop: Loop, initial: object, caller: FrameType, restoring: bool) -> None:
+    def enter(self, loop: LoopCall, initial: object, caller: FrameType, restoring: bool) -> None:
         """Name the objects that exist as a loop begins."""
         if self.obstacle and not restoring:
             return
@@ -64,9 +64,9 @@ class LoopRecorder:
         self._initial = [initial] if callable(initial) else []
         self._environment = dict(_environment)
         with self._bookkeeping("has variables that hcrt cannot look into:"):
-            self._survey = Survey(Program(caller), roots, keep=restoring)
+            self._survey = Survey(OwnCode(caller), roots, keep=restoring)
 
-    def foresee(self, loop: Loop) -> str:
+    def foresee(self, loop: LoopCall) -> str:
         """Return a reason why saving would be declined, if one shows without much work."""
         try:
             with self._files.unobserved():
@@ -83,7 +83,7 @@ class LoopRecorder:
         others = self._survey.array_bytes if self._survey else 0
         return others + (0 if is_named else _estimate(state)) + (self._kept.size if self._kept else 0)
 
-    def leave(self, loop: Loop, state: object) -> None:
+    def leave(self, loop: LoopCall, state: object) -> None:
         """Record what a loop has returned and changed. It goes to disk, where it takes no memory."""
         if self._survey and not self.obstacle:
             with self._bookkeeping("has an earlier loop whose result cannot be kept:"):
@@ -101,7 +101,9 @@ class LoopRecorder:
         if self.obstacle:
             self.close()
 
-    def save(self, loop: Loop, state: object, heading: Heading, room: Blob | None, neighbours: int) -> Blob:
+    def save(
+        self, loop: LoopCall, state: object, heading: Heading, room: Blob | None, neighbours: int
+    ) -> Blob:
         """Return a snapshot, in `room` if given. `neighbours` counts the job's ranks on this machine."""
         if self.obstacle:
             raise Declined(self.obstacle)
@@ -120,7 +122,7 @@ class LoopRecorder:
         blob.size = file.size
         return blob
 
-    def restore(self, snapshot: Snapshot, number: int, loop: Loop) -> tuple[Loop, Any]:
+    def restore(self, snapshot: Snapshot, number: int, loop: LoopCall) -> tuple[LoopCall, Any]:
         """Return the loop and its state as they were saved, having restored all that was saved with them."""
         if not (survey := self._survey):
             raise Declined(self.obstacle)
@@ -130,7 +132,7 @@ class LoopRecorder:
             loader = snapshot.load(number, survey)
             roots, self.streams = loader.roots, loader.streams
             _set_process_state(roots["process"])
-            loop, state = Loop(roots["step"], roots["until"], roots["steps"]), roots[saving.STATE]
+            loop, state = LoopCall(roots["step"], roots["until"], roots["steps"]), roots[saving.STATE]
         survey.found.clear()
         return loop, state
 
@@ -139,7 +141,7 @@ class LoopRecorder:
             self._spill.close()
         self._spill = self._kept = self._survey = None
 
-    def _roots(self, loop: Loop, state: object) -> dict[str, object]:
+    def _roots(self, loop: LoopCall, state: object) -> dict[str, object]:
         assert self._survey
         calls = [(marshal.dumps(frame.f_code), frame.f_lasti) for frame in self._survey.program.frames]
         common = {"generators": _generators(), "process": _process_state(self._environment)}

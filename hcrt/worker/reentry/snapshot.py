@@ -34,7 +34,6 @@ _PIECE = 8 << 20
 _RENAMED = {"hcrt.worker.mailbox.Letters": MailboxState, "hcrt.wire.mail.Letter": MessageHeader}
 
 Record = tuple[int, list[int]]  # Where its pickle begins, and where each block of memory does.
-OldRecord = list[memoryview]  # In format 1: a pickle of the state and the global generators, and its buffers.
 
 
 class RecordFile:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from hcrt.worker.reentry import arrays, kinds
-from hcrt.worker.reentry.variables import UNBOUND, Program, Variable
+from hcrt.worker.reentry.variables import UNBOUND, OwnCode, Variable
 
 # Only C code and Python's own stack can tell a copy from the original, and they hold what is near the top.
 _MOST_OBJECTS, _MOST_MEMBERS = 20_000, 1000
@@ -28,7 +28,7 @@ _Ways = Iterable[tuple[object, object]]  # Each step's label, and what it leads 
 class Survey:
     """It keeps no object alive that may be large, unless `keep` asks for them all to be found by name."""
 
-    def __init__(self, program: Program, roots: dict[str, object], keep: bool) -> None:
+    def __init__(self, program: OwnCode, roots: dict[str, object], keep: bool) -> None:
         self.program = program
         self.found: dict[str, Any] = {}
         self.array_bytes = 0

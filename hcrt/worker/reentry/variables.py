@@ -5,23 +5,20 @@ import ctypes
 import dis
 import enum
 import functools
-import os
 import sys
 from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import hcrt
+from hcrt.wire.installed import HCRT, STANDARD
 
 UNBOUND = object()
 
-_HCRT = os.path.dirname(hcrt.__file__) + os.sep
-_STANDARD = os.path.dirname(os.__file__) + os.sep
 _PLACE_FIELDS = frozenset({"resumed", "attempt", "node", "nodes"})  # Those of `here()` that change.
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith((_HCRT, _STANDARD, "<frozen")) or "-packages/" in path
+    return path.startswith((HCRT, STANDARD, "<frozen")) or "-packages/" in path
 
 
 class Variable(NamedTuple):
@@ -68,12 +65,12 @@ def _locals_of(frame: FrameType) -> Iterator[Any]:
             values.clear()
 
 
-class Program:
+class OwnCode:
     """The job's own code, as seen from one call of `iterate`."""
 
     def __init__(self, caller: FrameType) -> None:
         frames, frame = [], caller
-        while frame.f_back and not frame.f_code.co_filename.startswith(_HCRT):
+        while frame.f_back and not frame.f_code.co_filename.startswith(HCRT):
             frames.append(frame)
             frame = frame.f_back
         # A solver may be installed like any library.

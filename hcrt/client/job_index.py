@@ -19,7 +19,7 @@ from hcrt.store.results import has_result, read_result
 from hcrt.wire.requests import Ending, Wait
 
 
-class History:
+class JobIndex:
     def __init__(self, client: Client, temporary: bool) -> None:
         self.temporary = temporary  # The run directory goes with the launch.
         self._client = client
