@@ -1,13 +1,14 @@
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from functools import cache
 
 import pytest
 
 from tests.helpers.machines import Machines, can_make_machines
 from tests.helpers.paths import DATA
-from tests.helpers.program import BIN
+from tests.helpers.program import BIN, until
 
 
 @pytest.fixture(scope="session")
@@ -28,10 +29,25 @@ def build(tmp_path_factory):
     return build
 
 
-@pytest.fixture
-def machines(tmp_path_factory):
-    """Alpha, where the launcher runs, and beta."""
+@contextmanager
+def _two_machines(tmp_path_factory):
     if not can_make_machines():
         pytest.skip("it needs the right to make namespaces")
     with Machines(tmp_path_factory.mktemp("machines")) as machines:
         yield machines
+
+
+@pytest.fixture
+def machines(tmp_path_factory):
+    """Alpha, where the launcher runs, and beta."""
+    with _two_machines(tmp_path_factory) as machines:
+        yield machines
+
+
+@pytest.fixture(scope="module")
+def shared_machines(tmp_path_factory):
+    """The same for all the tests of a file, which must leave nothing on them."""
+    with _two_machines(tmp_path_factory) as machines:
+        yield machines
+        until(lambda: not any(machine.processes() for machine in machines))
+        assert [machine.shared_memory() for machine in machines] == [[], []]

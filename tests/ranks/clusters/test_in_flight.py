@@ -10,7 +10,7 @@ import hcrt
 from hcrt.store.rundir import RunDirectory
 from tests.helpers.cubes import by_value, record, running, until, world
 from tests.helpers.leftovers import LEFTOVERS, converse, leave
-from tests.helpers.machines import LOOPBACK_TCP, Machines, can_make_machines
+from tests.helpers.machines import LOOPBACK_TCP
 
 by_value(__name__)
 
@@ -28,18 +28,10 @@ HIDING = {**LOOPBACK_TCP, "FI_TCP_IFACE": "eth0"}
 
 
 @pytest.fixture(scope="module")
-def machines(tmp_path_factory):
-    if not can_make_machines():
-        pytest.skip("it needs the right to make namespaces")
-    with Machines(tmp_path_factory.mktemp("machines")) as machines:
-        yield machines
-
-
-@pytest.fixture(scope="module")
-def cube(machines, tmp_path_factory):
+def cube(shared_machines, tmp_path_factory):
     """Nodes 0** are on alpha with the host, and 1** on beta."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HCRT_MPIEXEC", str(machines.mpiexec))
+        patch.setenv("HCRT_MPIEXEC", str(shared_machines.mpiexec))
         cube = hcrt.Cube(8, dir=tmp_path_factory.mktemp("run"), mpiexec_args=["-hosts", "alpha:5,beta:4"])
     yield cube
     cube.close()
@@ -90,12 +82,12 @@ def test_a_network_that_hides_messages_gets_a_new_crew_for_each_job(cube):
     assert len({tuple(job.rank_results()) for job in jobs}) == 3
 
 
-def test_there_the_next_crew_starts_while_a_job_runs(cube, machines):
+def test_there_the_next_crew_starts_while_a_job_runs(cube, shared_machines):
     two = cube.options(ranks=2, on="*01", env=HIDING)
     two.submit(os.getpid).result()
-    before = set(machines["alpha"].processes())
+    before = set(shared_machines["alpha"].processes())
     used = two.submit(os.getpid).result()
-    ahead = until(lambda: set(machines["alpha"].processes()) - before - {used})
+    ahead = until(lambda: set(shared_machines["alpha"].processes()) - before - {used})
     assert two.submit(os.getpid).result() in ahead
 
 
@@ -165,18 +157,18 @@ def fail_after_a_checkpoint(folder):
 
 
 @pytest.mark.parametrize("reachable", [True, False])
-def test_a_far_rank_writes_its_own_checkpoint_if_it_can(cube, machines, reachable):
+def test_a_far_rank_writes_its_own_checkpoint_if_it_can(cube, shared_machines, reachable):
     folders = RunDirectory(cube.dir).all_checkpoints
     folder = RunDirectory(cube.dir).checkpoints(len(cube.jobs()) + 1)
     folder.mkdir(parents=True)
     if not reachable:  # The same path leads to another disk.
-        machines["beta"].run("mount", "-t", "tmpfs", "other", folder)
-    sent = machines.bytes_sent("beta")
+        shared_machines["beta"].run("mount", "-t", "tmpfs", "other", folder)
+    sent = shared_machines.bytes_sent("beta")
     job = cube.options(ranks=2, on="*00", checkpoint_every=0.2, retries=1).submit(
         fail_after_a_checkpoint, folder
     )
     assert job.rank_results() == [(True, True)] * 2
-    assert (machines.bytes_sent("beta") - sent < 8 << 20) == reachable
+    assert (shared_machines.bytes_sent("beta") - sent < 8 << 20) == reachable
     until(lambda: not any(folders.iterdir()))
 
 

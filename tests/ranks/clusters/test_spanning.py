@@ -11,26 +11,16 @@ import pytest
 import hcrt
 from hcrt.store.rundir import RunDirectory
 from tests.helpers.cubes import by_value, record, until, world
-from tests.helpers.machines import LOOPBACK_TCP, Machines, can_make_machines
+from tests.helpers.machines import LOOPBACK_TCP
 
 by_value(__name__)
 
 
 @pytest.fixture(scope="module")
-def machines(tmp_path_factory):
-    if not can_make_machines():
-        pytest.skip("it needs the right to make namespaces")
-    with Machines(tmp_path_factory.mktemp("machines")) as machines:
-        yield machines
-        until(lambda: not any(machine.processes() for machine in machines))
-        assert [machine.shared_memory() for machine in machines] == [[], []]
-
-
-@pytest.fixture(scope="module")
-def two(machines, tmp_path_factory):
+def two(shared_machines, tmp_path_factory):
     """Ranks are dealt in turn, so that no two neighbours in the launch share a machine."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HCRT_MPIEXEC", str(machines.mpiexec))
+        patch.setenv("HCRT_MPIEXEC", str(shared_machines.mpiexec))
         cube = hcrt.Cube(8, dir=tmp_path_factory.mktemp("run"), mpiexec_args=["-hosts", "alpha,beta"])
     yield cube
     cube.close()
@@ -161,13 +151,13 @@ def migrate(cube, job, to):
     return until(attempt)
 
 
-def test_a_job_moves_from_one_machine_to_the_other(two, machines, tmp_path):
+def test_a_job_moves_from_one_machine_to_the_other(two, shared_machines, tmp_path):
     job = two.options(ranks=2).submit(count_until, tmp_path / "stop")
     node = until(lambda: record(two, job)["nodes"])[0]
     source = next(other["machine"] for other in two.nodes() if other["address"] == node)
-    sent = machines.bytes_sent(source)
+    sent = shared_machines.bytes_sent(source)
     migrate(two, job, f"{1 - int(node[0])}0*")
-    assert machines.bytes_sent(source) - sent > 2 * np.arange(1 << 19).nbytes
+    assert shared_machines.bytes_sent(source) - sent > 2 * np.arange(1 << 19).nbytes
     (tmp_path / "stop").touch()
     for steps, values, seen in job.rank_results():
         assert np.array_equal(values, np.arange(1 << 19) + steps)
@@ -186,7 +176,7 @@ def test_a_job_moves_over_loopback_tcp(loopback, tmp_path):
 
 
 @pytest.mark.parametrize("seconds", [3, pytest.param(12, marks=pytest.mark.slow)])
-def test_a_link_that_is_cut_for_some_seconds_loses_nothing(two, machines, tmp_path, seconds):
+def test_a_link_that_is_cut_for_some_seconds_loses_nothing(two, shared_machines, tmp_path, seconds):
     def talk_after(go):
         world().barrier()
         (tmp_path / "waiting").touch()
@@ -197,14 +187,14 @@ def test_a_link_that_is_cut_for_some_seconds_loses_nothing(two, machines, tmp_pa
 
     spanning = two.options(ranks=5).submit(talk_after, tmp_path / "go")
     until((tmp_path / "waiting").exists)
-    machines.cut("beta")
+    shared_machines.cut("beta")
     try:
         (tmp_path / "go").touch()
         short = [two.submit(pow, 2, power) for power in range(20)]
         time.sleep(seconds)  # The outage itself.
         assert not spanning.done()
     finally:
-        machines.mend("beta")
+        shared_machines.mend("beta")
     assert spanning.rank_results() == [5 << 17] * 5
     assert [job.result() for job in short] == [2**power for power in range(20)]
     assert {record(two, job)["attempts"] for job in (spanning, *short)} == {1}
