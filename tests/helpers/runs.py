@@ -93,9 +93,9 @@ def study(path, cases, failed=()):
             Ended(T + job + 1, job, "failed" if job in failed else "done", result=value),
         ]
     rundir = RunDirectory.create(path, [*records, Stopped(records[-1].time, "it is over")])
-    rundir.log(1).parent.mkdir()
     for job, (_, result) in enumerate(cases, 1):
         if isinstance(result, bytes):
+            rundir.log(job).parent.mkdir(parents=True, exist_ok=True)
             rundir.log(job).write_bytes(frame(0, "o", result))
     return rundir
 
