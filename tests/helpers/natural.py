@@ -272,6 +272,20 @@ def files_opened_in_steps():
     loop(step)
 
 
+def passing_files():
+    """Before its loop it makes files that do not last, and tries a renaming that fails."""
+    with open("lock", "x"), tempfile.TemporaryDirectory(dir=".") as folder:
+        Path(folder, "scratch").touch()
+    os.remove("lock")
+    if not os.path.exists("table"):
+        Path("download").write_text("7")
+    with contextlib.suppress(FileNotFoundError):
+        os.rename("download", "table")
+    factor = int(Path("table").read_text())
+    with open("out", "w") as out:
+        loop(lambda _, i: print(factor * i, file=out))
+
+
 def logging_and_reading():
     logger, handler = logging.Logger("natural"), logging.FileHandler("log", "w")
     logger.addHandler(handler)
@@ -397,7 +411,7 @@ def other_program():
 
 
 def temporary_folder():
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=".") as folder:
         loop(lambda _, i: Path(folder, str(i)).touch())
         return len(os.listdir(folder))
 

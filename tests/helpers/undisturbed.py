@@ -16,8 +16,9 @@ def prepared(folder, *signs):
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in natural.SIGNS)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    """Return the content of each file, and None for each folder."""
+    paths = (path for path in folder.rglob("*") if path.name not in natural.SIGNS)
+    return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None for path in paths}
 
 
 def plain_run(folder, names, ranks=1, script=natural.__file__):

@@ -205,7 +205,7 @@ class JobFiles:
         elif event in _PROGRAMS:
             self._on_program(f"`{os.fsdecode(first)}`")
         elif event == "tempfile.mkdtemp":
-            self._temporary.append(first)
+            self._on_temporary_folder(_entry(first, None))
         elif event == "sqlite3.connect":
             name = os.fsdecode(first)
             if self.in_loop and name not in ("", ":memory:") and "mode=ro" not in name:
@@ -224,7 +224,7 @@ class JobFiles:
             self._log_size(path)
         if self._point == REPEATING:
             if flags & os.O_EXCL:
-                if path in self._saved["positions"]:
+                if path in self._saved["positions"] or not os.path.lexists(path):
                     self._log.set_aside(path, "none")
             elif writes and not appends:
                 self._log.set_aside(path, "empty" if empties else "copy")
@@ -235,12 +235,17 @@ class JobFiles:
             if flags & os.O_ACCMODE != os.O_WRONLY and not empties:
                 self._read.add(path)
 
+    def _on_temporary_folder(self, path: str) -> None:
+        self._temporary.append(path)
+        if self._point == REPEATING and not os.path.lexists(path):
+            self._log.add(Change("temporary", REPEATING, path))
+
     def _on_change(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.truncate":
             self._log.set_aside(os.path.realpath(os.fsdecode(arguments[0])), "copy")
         elif event == "os.rename":
             source, target = map(_entry, arguments[:2], arguments[2:])
-            if _is_data(target):
+            if _is_data(target) and _can_rename(source, target):
                 self._log.renaming(source, target)
         elif os.path.lexists(path := _entry(*arguments)) and _is_data(path):
             self._log.set_aside(path, "empty")
@@ -303,6 +308,16 @@ def _digest(path: str) -> int:
         while data := file.read(1 << 20):
             digest.update(data)
     return digest.intdigest()
+
+
+def _can_rename(source: str, target: str) -> bool:
+    """The hook is called before the renaming, and one that is going to fail must leave its target there."""
+    try:
+        # Folders are compared, because a file on an overlay file system may show the device of its layer.
+        devices = {os.stat(os.path.dirname(path)).st_dev for path in (source, target)}
+    except OSError:
+        return False
+    return len(devices) == 1 and source != target and os.path.lexists(source)
 
 
 def _is_data(path: str) -> bool:

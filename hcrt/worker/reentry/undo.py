@@ -28,7 +28,7 @@ _SUCCESSOR_TIMEOUT = 30.0
 
 
 class Change(NamedTuple):
-    kind: Literal["grown", "renamed", "new", "kept", "undone", "given up", "ended"]
+    kind: Literal["grown", "renamed", "new", "temporary", "kept", "undone", "given up", "ended"]
     point: int = 0
     path: str = ""
     backup: str = ""
@@ -97,6 +97,8 @@ class UndoLog:
             for change in reversed(changes):
                 if change.kind == "renamed":
                     _put_back(change, kept)
+                elif change.kind == "temporary":
+                    shutil.rmtree(change.path, ignore_errors=True)
                 elif change.kind == "grown" and change.path not in shared:
                     self._cut(change)
             self._append(Change("undone", point, by=by))

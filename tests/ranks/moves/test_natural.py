@@ -35,6 +35,7 @@ CARRIED = [
     "mapped_files",
     "open_files",
     "files_opened_in_steps",
+    "passing_files",
     "logging_and_reading",
     "several_loops",
     "ranks_together",
