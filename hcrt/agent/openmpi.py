@@ -36,6 +36,7 @@ def world_variables(machines: Sequence[int], rank: int, folder: str) -> dict[str
         # hcrt passes data between machines only at fences.
         "OMPI_MCA_pmix_base_async_modex": "0",
         **{f"OMPI_MCA_{component}_backing_directory": folder for component in _SHARED_MEMORY_USERS},
+        "OMPI_MCA_orte_tmpdir_base": folder,  # Version 4 would leave folders in TMPDIR.
         # Wrapper scripts read these.
         "OMPI_COMM_WORLD_RANK": str(rank),
         "OMPI_COMM_WORLD_SIZE": str(len(machines)),

@@ -61,6 +61,7 @@ def _in_child(name: str, load: Callable[[str], str], hide_folder: bool) -> _Find
             finally:
                 os._exit(0)
         os.waitpid(pid, 0)
+        system.unlink_mpi_memory("", [pid])  # The module may have called MPI_Init.
         data = answer.read()
     return msgspec.msgpack.decode(data, type=_Findings) if data else _Findings(in_real_folder=not hide_folder)
 

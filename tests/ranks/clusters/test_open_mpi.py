@@ -23,13 +23,6 @@ QUICK = {"OMPI_MCA_pml": "ob1", "UCX_MEM_EVENTS": "no"}
 SUM = "from mpi4py import MPI; print(MPI.get_vendor()[0], MPI.COMM_WORLD.allreduce(1))"
 
 
-@pytest.fixture(scope="module")
-def cube(tmp_path_factory):
-    cube = hcrt.Cube(8, dir=tmp_path_factory.mktemp("run"))
-    yield cube
-    cube.close()
-
-
 @pytest.fixture(params=["4", "5"])
 def version(request):
     return request.param
@@ -151,12 +144,13 @@ def test_a_stray_connection_to_a_jobs_port_does_no_harm(cube, ring, tmp_path):
 
 @pytest.mark.parametrize("wrapper", [(), ("sh", "-c", '"$@" >/dev/null 2>&1; true', "sh")])
 @pytest.mark.parametrize("library", ["Open MPI", "MPICH"])
-def test_the_other_librarys_launcher_fails_the_job(cube, build, library, wrapper):
+def test_the_other_librarys_launcher_fails_the_job(cube, build, library, wrapper, tmp_path):
     if library == "MPICH":
         launcher, program = mpirun("4"), build("mpicc.mpich", "endings.c")
     else:
         launcher, program = (BIN / "mpiexec", "-n"), build(COMPILERS["4"], "endings.c")
-    job = cube.options(ranks=2, launcher=[*launcher, "{ranks}"]).run([*wrapper, program, "linger"])
+    own = {"TMPDIR": str(tmp_path)}  # An mpirun that is killed leaves its files there.
+    job = cube.options(ranks=2, launcher=[*launcher, "{ranks}"], env=own).run([*wrapper, program, "linger"])
     with pytest.raises(hcrt.JobFailed, match=f"launcher that does not suit {library}"):
         job.result()
 
