@@ -84,13 +84,14 @@ class Host:
             for node, member in members.items()
         ]
         now, network = time.time(), roster.network
-        succession = Succession(run_state, roster, transcripts) if generation.number else None
         is_same_launch = bool(run_state.launch and run_state.launch.time >= generation.launched)
+        has_survivors = any(each is not None for each in transcripts.values())
+        succession = Succession(run_state, roster, transcripts) if is_same_launch or has_survivors else None
         how = settings.allocator, settings.queue, sites, settings.preload, succession is not None
         self._scheduler = scheduler = Scheduler(
             run_state,
             Launched(now, network.spec, *how),
-            has_clients=is_same_launch,
+            same_launch=is_same_launch,
             awaits_machines=generation.awaits_machines,
         )
         if settings.reopen_failed and not is_same_launch:

@@ -48,10 +48,13 @@ class Scheduler:
         launched: Launched,
         batching: bool = True,
         *,
-        has_clients: bool = False,
+        same_launch: bool = False,
         awaits_machines: bool = False,
     ) -> None:
-        """Take charge of a run, and queue its unfinished jobs. Calls wait for clients that live on."""
+        """Take charge of a run, and queue its unfinished jobs.
+
+        In the same launch, calls wait for their clients to send them again.
+        """
         check_queue(launched.queue)
         self.run_state = run_state
         self._jobs = run_state.jobs
@@ -68,6 +71,7 @@ class Scheduler:
         self.mover = Mover(space, self.record)
         self._dispatcher = Dispatcher(run_state.jobs, space, self._queue, self.mover, launched, self.record)
         self._granted = self._dispatcher.granted
+        self._same_launch = same_launch
         self._changed = True
         self._failures_left = inf
         self.warm = space.warm  # The driver keeps in it the `nodes` of grants that have a warm crew.
@@ -76,7 +80,7 @@ class Scheduler:
         # The calls whose pickles went with the last host.
         self._parked = {job.id for job in unfinished if isinstance(job.task, Call)}
         for job in unfinished:
-            if job.id in self._parked and not has_clients:
+            if job.id in self._parked and not same_launch:
                 self._end(Ended(launched.time, job.id, "cancelled", "its call was lost with the last launch"))
             elif job.state == "queued" and not launched.continues:
                 self._admit(launched.time, job)
@@ -172,7 +176,9 @@ class Scheduler:
         for job in map(self._jobs.__getitem__, sorted({*self.run_state.running, *begun})):
             if job.id in self._granted or job.ended is not None:
                 continue
-            if job.id in lost:
+            if job.id in lost and not self._same_launch:  # A launch that is killed is no job's doing.
+                self.record(Requeued(now, job.id, "its launch was lost", "interrupted"))
+            elif job.id in lost:
                 self._lose_node(now, job.id, lost[job.id])
             elif job.state != "queued":
                 cause: Literal["interrupted", "unstarted"] = "interrupted" if job.id in begun else "unstarted"

@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -164,3 +165,47 @@ def test_a_stop_that_the_host_does_not_live_to_finish_is_finished_by_the_next():
         Path("go").touch()
         assert "stopped: SIGTERM" in str(job.exception(TIMEOUT))
     assert [stopped.reason for stopped in journal(Stopped)] == ["SIGTERM"]
+
+
+def test_messages_between_jobs_arrive_once_and_in_order():
+    def produce():
+        to = hcrt.net.recv()
+        for number in count():
+            hcrt.net.send((number, last := os.path.exists("go"), bytes(number % 7 * 40_000)), 0, job=to)
+            if last:
+                return number
+            time.sleep(0.002)
+
+    def consume(producer):
+        hcrt.net.send(hcrt.here().job, 0, job=producer)
+        for expected in count():
+            number, last, data = hcrt.net.recv()
+            assert (number, len(data)) == (expected, expected % 7 * 40_000)
+            Path("flowing").touch()
+            if last:
+                return number
+
+    with doomed_cube(4) as cube:
+        producer = cube.submit(produce)
+        consumer = cube.options(on=cube.nodes()[-1]["address"]).submit(consume, producer.id)
+        for change in (kill_host, lambda cube: cube.resize(7), kill_host, lambda cube: cube.resize(2)):
+            until(lambda: os.path.exists("flowing") or consumer.done())
+            change(cube)
+            Path("flowing").unlink()
+        Path("go").touch()
+        assert consumer.result(TIMEOUT) == producer.result(TIMEOUT)
+
+
+def test_a_job_that_waits_for_its_children_outlives_the_host():
+    def parent():
+        with hcrt.connect() as cube:
+            return [job.result() for job in [cube.submit(steady.talk, 3, "go") for _ in range(3)]]
+
+    Path("locks").mkdir()
+    with doomed_cube(1) as cube:
+        job = cube.submit(parent)
+        until(lambda: os.path.exists("starts"))
+        kill_host(cube)
+        Path("go").touch()
+        assert job.result(TIMEOUT)[1:] == [3, 3]
+        assert [each["attempts"] for each in cube.jobs()] == [1] * 4
