@@ -52,7 +52,8 @@ from hcrt.wire.roster import HOST, Place, Roster
 log = logging.getLogger(__name__)
 
 # For a rank to leave by itself. One that is stuck inside MPI is then interrupted, and gets as long again.
-_LEAVE_TIMEOUT = 5.0
+_LEAVE_TIMEOUT = 10.0
+_START_TIMEOUTS = 0.5, 2.0, 8.0  # For the workers that are starting then. Only the last holds for a fork.
 _FORMING_SECONDS_PER_RANK = 0.25
 
 
@@ -187,6 +188,9 @@ class Residents:
             self._loop.after(_LEAVE_TIMEOUT, partial(self.ranks.signal, signal.SIGABRT)),
             self._loop.after(2 * _LEAVE_TIMEOUT, partial(self.ranks.signal, signal.SIGKILL)),
         ]
+        for seconds in _START_TIMEOUTS:
+            give_up = partial(self._workers.give_up_starts, seconds == _START_TIMEOUTS[-1])
+            timers.append(self._loop.after(seconds, give_up))
         self._loop.run(until=lambda: not self.ranks.pids or self.verdict or is_given_up())
         for timer in timers:
             timer.cancel()

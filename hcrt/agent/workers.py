@@ -22,7 +22,17 @@ from hcrt.agent.template import Template
 from hcrt.agent.world import World
 from hcrt.errors import Refused
 from hcrt.wire import descendants, system
-from hcrt.wire.agent import WORKER_FDS, Attached, Claim, Exited, Forked, Reaped, Released, Remark
+from hcrt.wire.agent import (
+    NEVER_STARTED,
+    WORKER_FDS,
+    Attached,
+    Claim,
+    Exited,
+    Forked,
+    Reaped,
+    Released,
+    Remark,
+)
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
     BarrierIn,
@@ -149,6 +159,12 @@ class Workers:
     def signal_all(self, number: int) -> None:
         for worker in list(self._by_tag.values()):
             self._signal(worker, number)
+
+    def give_up_starts(self, forks_too: bool) -> None:
+        """End the wait of the workers that have no process, so that their nodes can leave."""
+        for worker in list(self._by_tag.values()):
+            if not worker.pid and (forks_too or not worker.process):
+                self._finish(worker, _NOT_STARTED, NEVER_STARTED)
 
     def abandon_all(self) -> None:
         for worker in list(self._by_tag.values()):

@@ -1,6 +1,5 @@
 """The modules that a node holds, from their spawning or attaching until their exit or detaching."""
 
-import signal
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from hcrt.node.shares import ShareFetcher
 from hcrt.node.uplink import Uplink
 from hcrt.wire import descendants, system
 from hcrt.wire import page as slots
-from hcrt.wire.agent import Attached, Claim, Exited, Released, Remark
+from hcrt.wire.agent import NEVER_STARTED, Attached, Claim, Exited, Released, Remark
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import (
@@ -104,12 +103,6 @@ class Modules:
             self.handle_host(Recall(crew), ())
             self.handle_host(Detach(crew, move, self._uplink.address), ())
 
-    def give_up_spawns(self) -> None:
-        for crew, awaited in self._awaited.items():
-            if isinstance(awaited.command, Spawn):
-                self._uplink.transcriber.current[crew].order = None
-                self._agent.send(Terminate(crew, signal.SIGKILL))
-
     def kill_remnants(self) -> None:
         """The agent has died, so the kernel kills each worker's process group. End what has left those."""
         for module in self._modules.values():
@@ -134,6 +127,8 @@ class Modules:
         if module := self._modules.pop(exited.crew, None):
             module.handle_agent(exited)
             return
+        if exited.error == NEVER_STARTED:  # The next host is not to hear of it.
+            self._uplink.transcriber.current[exited.crew].order = None
         failure = failure_of(exited.code)
         failure.crew = exited.crew
         if exited.error:

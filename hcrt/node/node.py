@@ -60,8 +60,6 @@ from hcrt.wire.requests import Message
 from hcrt.wire.roster import HOST, Roster
 from hcrt.wire.transcript import Transcript
 
-_SPAWN_TIMEOUT = 2.0  # For the workers that are starting as the node leaves its world.
-
 _FromAgent = (
     Leave | Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Usage | Crowded | Keep
 )
@@ -124,7 +122,6 @@ class Node:
         if not self._is_leaving:
             self._is_leaving = True
             self._modules.detach_all(-self._generation.first_id)  # No host numbers a move like that.
-            self._uplink.loop.after(_SPAWN_TIMEOUT, self._modules.give_up_spawns)
 
     def _handle_host(self, _: int, command: Message, blobs: Sequence[Blob]) -> None:
         match command:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from hcrt.wire.requests import Message
 
 READY, STOPPED, HOST_LOST = "ready", "stopped", "lost"
+NEVER_STARTED = "its node has left its world"  # The `error` of a worker that was still waiting to start.
 
 
 class Verdict(Message):

@@ -101,7 +101,7 @@ class Takeover:
             live = self._live.get(unit.order.crew, {}) if latest[unit.order.crew] is unit else {}
             self._retell(unit)
             if chosen.get(unit.order.run) is unit and self._complete(unit, live):
-                self._adopt(unit, self._live.pop(unit.order.crew) if live else {})
+                self._adopt(unit, live)
             else:
                 self._replay_output(unit)
                 self._begun.update(outcome.job for _, outcome, _ in unit.outcomes())
@@ -148,7 +148,7 @@ class Takeover:
         core, attempts, is_over = self._core, unit.attempts(), unit.is_over
         unended = [core.jobs[job] for job in attempts if core.jobs[job].ended is None]
         jobs = [job.id for job in unended if attempt_of(job) == attempts[job.id]]
-        if is_over and not (jobs or live):
+        if is_over and not jobs:
             return self._replay_output(unit)
         parts = [unit.parts[rank] for rank in range(unit.work.size)]
         nodes = tuple(node for node, _ in parts)
@@ -157,7 +157,7 @@ class Takeover:
         if not is_over:  # Their next attempts must wait for these workers to end.
             grant.returning = tuple(job.id for job in unended if job.state == "queued" and job.id not in jobs)
         if live:
-            crew = self._attach(unit.order.crew, live, nodes)
+            crew = self._attach(unit.order.crew, self._live.pop(unit.order.crew), nodes)
             crew.present = {node: rank for rank, node in enumerate(nodes)}
             self._send_what_is_owed(unit)
         else:  # Under a number of its own, since its workers may have gone on to other work.

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import hcrt
-from hcrt.schedule.records import Checkpointed, Launched, Moved, Stopped
+from hcrt.schedule.records import Checkpointed, Launched, Moved, Started, Stopped
 from tests.helpers import steady, work
 from tests.helpers.cubes import record, running
 from tests.helpers.faults import doomed_cube, host_of, journal, kill_host, spring, states
@@ -209,3 +209,13 @@ def test_a_job_that_waits_for_its_children_outlives_the_host():
         Path("go").touch()
         assert job.result(TIMEOUT)[1:] == [3, 3]
         assert [each["attempts"] for each in cube.jobs()] == [1] * 4
+
+
+def test_a_job_that_waits_to_start_as_its_host_dies_starts_once():
+    os.mkfifo("pipe")
+    with doomed_cube(1) as cube:
+        running(cube, job := cube.options(stdin="pipe").run("cat"))
+        kill_host(cube)
+        until(lambda: len(journal(Started)) == 2)
+        Path("pipe").write_text("once\n")
+        assert job.result(TIMEOUT).stdout == "once\n" and record(cube, job)["attempts"] == 1
