@@ -173,7 +173,7 @@ class Residents:
             self.is_over = True
         elif self.ranks.pids:
             self.tell_host(RankDown(rank, dead=True))
-        elif not self.is_over:  # The host has dismissed them.
+        elif not self.is_over:  # The host has stopped them.
             self.verdict, self.is_over = STOPPED, True
 
     def leave(self, is_given_up: Callable[[], object]) -> None:

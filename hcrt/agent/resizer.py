@@ -12,7 +12,7 @@ from hcrt.errors import Refused
 from hcrt.ranks.batch import MOST_NODES_PER_CORE
 from hcrt.ranks.launchers import launch_command
 from hcrt.ranks.meeting import Seat
-from hcrt.wire.agent import Layout
+from hcrt.wire.agent import Resized
 from hcrt.wire.requests import Resize
 from hcrt.wire.roster import Roster
 
@@ -33,7 +33,7 @@ class Resizer:
         recruiter: Recruiter,
         rendezvous: Rendezvous,
         open_rendezvous: Callable[[], object],
-        answer: Callable[[Layout], object],
+        answer: Callable[[Resized], object],
     ) -> None:
         self.search: _Search | None = None  # While a launcher is bringing agents.
         self.planned: dict[str, list[Seat]] = {}  # While the host empties the nodes that go.
@@ -58,13 +58,13 @@ class Resizer:
             if is_done or (
                 request.size == roster.network.size and not request.mpiexec_args and not leader.missing
             ):
-                self._answer(Layout(is_current=True))
+                self._answer(Resized(is_current=True))
             elif request.mpiexec_args:
                 self._launch(request)
             else:
                 self._plan(request, self._deal(request.size), roster)
         except Refused as error:
-            self._answer(Layout(error=str(error)))
+            self._answer(Resized(error=str(error)))
 
     def look(self, roster: Roster) -> None:
         """See what has come of the launcher."""
@@ -78,11 +78,11 @@ class Resizer:
             if seats[0].machine == here:
                 self._plan(search.request, by_machine(seats), roster)
             else:
-                self._answer(Layout(error=f"the host stays on {here}: name that machine first"))
+                self._answer(Resized(error=f"the host stays on {here}: name that machine first"))
         elif has_failed:
             self.forget()
             why = "the launcher has not brought up every machine, or one does not see the run directory"
-            self._answer(Layout(error=f"{why}: see launch.log"))
+            self._answer(Resized(error=f"{why}: see launch.log"))
 
     def carry_out(self) -> None:
         if self.planned and self._request:
@@ -124,4 +124,4 @@ class Resizer:
         self._request, self.planned = request, seats
         nodes = {name: len(own) - (at == 0) for at, (name, own) in enumerate(seats.items())}
         leaving = (node for node, (name, at) in roster.places.items() if at >= nodes.get(name, 0))
-        self._answer(Layout(tuple(leaving)))
+        self._answer(Resized(tuple(leaving)))

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Mapping
 
 from hcrt.wire import inheritance, memory
-from hcrt.wire.agent import WORKER_FDS, Inheritance
+from hcrt.wire.agent import WORKER_FDS, ProcessTraits
 
 # Python and the agent ignore these, and a program would inherit that.
 IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGXCPU, signal.SIGUSR1)
@@ -28,7 +28,12 @@ class Spawner:
         signal.signal(signal.SIGXCPU, signal.SIG_IGN)  # The agent may be past a job's limit on CPU time.
 
     def spawn(
-        self, path: str, argv: list[str], env: Mapping[str, str], fds: Mapping[int, int], wanted: Inheritance
+        self,
+        path: str,
+        argv: list[str],
+        env: Mapping[str, str],
+        fds: Mapping[int, int],
+        wanted: ProcessTraits,
     ) -> int:
         """Start a program in a process group of its own. `fds` has a descriptor for each of its numbers."""
         actions = [

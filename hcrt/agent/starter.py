@@ -17,7 +17,7 @@ from hcrt.agent.world import World, choose_protocol
 from hcrt.errors import Refused
 from hcrt.wire import descendants, system
 from hcrt.wire import page as slots
-from hcrt.wire.agent import WORKER_FDS, Fork, Inheritance, Setup
+from hcrt.wire.agent import WORKER_FDS, Fork, ProcessTraits, Setup
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
 from hcrt.wire.control import NEVER, Plan, Spawn
@@ -78,7 +78,7 @@ class Starter:
         context, settings = plan.context, self._settings
         umask = settings.umask if context.umask is None else context.umask
         cpus = spawn.cpus or self._roster.member(plan.nodes[spawn.rank]).cpus
-        wanted = Inheritance(plan.cwd, umask, context.limits or settings.limits, cpus, tag)
+        wanted = ProcessTraits(plan.cwd, umask, context.limits or settings.limits, cpus, tag)
         if not os.path.isdir(plan.cwd):
             _make_folder(plan.cwd, umask)
         env = self._environment(plan, spawn)
@@ -109,7 +109,9 @@ class Starter:
         descendants.tie(lifeline[0].fd, pid)
         return Process(pid, ends, lifeline[1], mpi_program)
 
-    def _spawn(self, program: Program, env: dict[str, str], fds: dict[int, Blob], wanted: Inheritance) -> int:
+    def _spawn(
+        self, program: Program, env: dict[str, str], fds: dict[int, Blob], wanted: ProcessTraits
+    ) -> int:
         path, argv = program
         if path is None or has_crlf_shebang(path):  # `env` would start, and only then miss its program.
             raise Refused(why_missing(argv[0], path))

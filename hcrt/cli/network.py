@@ -10,9 +10,7 @@ from hcrt.cli.common import complain, dir_option, json_option, print_json
 from hcrt.cli.live import ask, live_run
 from hcrt.client.options import as_text
 from hcrt.schedule.state import counted
-from hcrt.wire.requests import Fault, Heal, Ping
-
-_LARGEST_PING = 1 << 30
+from hcrt.wire.requests import LARGEST_PING, Fault, Heal, Ping
 
 
 @click.command()
@@ -22,7 +20,7 @@ _LARGEST_PING = 1 << 30
 @click.option("--mode", type=click.Choice(["single", "redundant"]), help="One path, or all disjoint ones.")
 @click.option("--route", type=click.Choice(["sdf", "kini"]), help="How each hop is chosen (default sdf).")
 @click.option("--tree", type=click.Choice(["yoon", "binomial"]), help="The tree of a broadcast.")
-@click.option("--bytes", "size", type=click.IntRange(0, _LARGEST_PING), default=0, help="The message's size.")
+@click.option("--bytes", "size", type=click.IntRange(0, LARGEST_PING), default=0, help="The message's size.")
 @json_option
 @dir_option
 def ping(

@@ -15,11 +15,10 @@ from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.wire.control import Inject, Probe, Probed
 from hcrt.wire.loop import Loop
-from hcrt.wire.requests import Compact, Drain, Fault, Heal, Migrate, Ping, Request
+from hcrt.wire.requests import LARGEST_PING, Compact, Drain, Fault, Heal, Migrate, Ping, Request
 
 # A job that has just started is given this long to reach its `iterate` loop, and so to move by its state.
 _SETTLING, _RETRY = 3.0, 0.02
-_LARGEST_PING = 1 << 30
 
 
 class AdminRequests:
@@ -94,8 +93,8 @@ class AdminRequests:
     def _ping(self, session: Session, ticket: int, ping: Ping) -> None:
         source = self._network.parse_node(ping.source)
         target = None if ping.target is None else self._network.parse_node(ping.target)
-        if not 0 <= ping.size <= _LARGEST_PING:
-            raise Refused(f"a ping carries from 0 to {_LARGEST_PING} bytes, not {ping.size}")
+        if not 0 <= ping.size <= LARGEST_PING:
+            raise Refused(f"a ping carries from 0 to {LARGEST_PING} bytes, not {ping.size}")
         serial = self._await_answers(session, ticket, [source])
         self._send(source, Probe(serial, target, ping.mode, ping.route, ping.size, ping.tree))
 

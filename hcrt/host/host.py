@@ -31,11 +31,21 @@ from hcrt.schedule.records import Alive, Call, Ended, Launched, Requeued, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.store import logs
-from hcrt.wire.agent import READY, Generation, Layout, Leave, RankDown, Silent, Verdict
+from hcrt.wire.agent import READY, Generation, Leave, RankDown, Resized, Silent, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.budget import Budget
 from hcrt.wire.channel import LoopChannel, encode
-from hcrt.wire.control import Beat, Crowded, FaultView, ModuleMessage, NodeEvent, Probed, Quit, Receipt, Want
+from hcrt.wire.control import (
+    Beat,
+    Crowded,
+    FaultView,
+    ModuleMessage,
+    NodeEvent,
+    OutputReceipt,
+    Probed,
+    Quit,
+    Want,
+)
 from hcrt.wire.loop import Callback, Loop, Timer
 from hcrt.wire.mail import ForHost
 from hcrt.wire.requests import TOO_MANY_FAILURES, Message, Settings, Stop
@@ -72,7 +82,7 @@ class Host:
         self._is_leaving = False  # Another host is to follow.
         self._generation = generation
         self._agent = LoopChannel(
-            loop, agent, Stop | RankDown | Layout | Leave, self._handle_agent, lambda: None
+            loop, agent, Stop | RankDown | Resized | Leave, self._handle_agent, lambda: None
         )
         self._control = ControlChannel(links, roster.nearby, NodeEvent, self._handle)
         self._recorder = recorder
@@ -212,13 +222,13 @@ class Host:
         self._run_until(lambda: not self._network_log.untallied, _CREW_TIMEOUT)
         self._agent.send(Leave())
 
-    def _handle_agent(self, message: Stop | RankDown | Layout | Leave, _: object) -> None:
+    def _handle_agent(self, message: Stop | RankDown | Resized | Leave, _: object) -> None:
         match message:
             case Stop():
                 self.stop(message.reason)
             case RankDown():
                 self._watch.rank_down(message.rank, message.dead)
-            case Layout():
+            case Resized():
                 self._resizing.laid_out(message)
             case Leave():
                 self.break_off()
@@ -336,7 +346,7 @@ class Host:
         self._output.append(output, self._requests.follower(job))
         if job in self._files.copies:
             self._files.copy(job, output.lines)
-        receipt = Receipt(output.crew, output.serial, job, self._output.lines(job, output.rank))
+        receipt = OutputReceipt(output.crew, output.serial, job, self._output.lines(job, output.rank))
         self._receipts.logged(output.node, receipt, size)
 
     def _rebase_logs(self) -> None:
@@ -345,7 +355,7 @@ class Host:
             if run.job and run.job.migrations:
                 for node, rank in run.crew.present.items():
                     lines = self._output.lines(run.job.id, rank)
-                    self._receipts.logged(node, Receipt(run.crew.id, 0, run.job.id, lines), 0)
+                    self._receipts.logged(node, OutputReceipt(run.crew.id, 0, run.job.id, lines), 0)
 
     def _made_folder(self, command: core.MakePartsFolder, path: Path | None) -> None:
         self._step(core.PartsFolderMade(command, path))
@@ -440,7 +450,7 @@ class Host:
         timer.cancel()
 
 
-def dismiss_nodes(loop: Loop, links: Links, roster: Roster) -> None:
+def stop_nodes(loop: Loop, links: Links, roster: Roster) -> None:
     """Tell every node to quit, whether or not all has gone well. Nothing that they still say matters."""
     links.listen(CONTROL_CHANNEL, lambda *_: None)
     for rank in roster.nodes:

@@ -8,7 +8,7 @@ from hcrt.host.lifecycle.machine import LifeCycle
 from hcrt.host.recorder import Recorder
 from hcrt.host.sessions import Listener
 from hcrt.wire.blob import LARGE
-from hcrt.wire.control import Receipt, Settled
+from hcrt.wire.control import OutputReceipt, Settled
 from hcrt.wire.loop import Loop
 
 _PERIOD = 1.0
@@ -24,7 +24,7 @@ class Receipts:
         self._recorder = recorder
         self._listener = listener
         self._send = send
-        self._outputs: dict[tuple[int, int], Receipt] = {}  # By node and crew.
+        self._outputs: dict[tuple[int, int], OutputReceipt] = {}  # By node and crew.
         self._size = 0
         self._is_waiting = False
         self._last_runs: tuple[int, int] = 0, 0
@@ -34,7 +34,7 @@ class Receipts:
     def is_idle(self) -> bool:
         return not (self._is_waiting or self.is_due)
 
-    def logged(self, node: int, receipt: Receipt, size: int) -> None:
+    def logged(self, node: int, receipt: OutputReceipt, size: int) -> None:
         if receipt.serial or (node, receipt.crew) not in self._outputs:
             self._outputs[node, receipt.crew] = receipt
         self._size += size
@@ -44,7 +44,7 @@ class Receipts:
         """Call this once the recorder has been handed the round's records, and the clients' news."""
         if self._is_waiting:
             return
-        life, receipts = self._life, defaultdict[int, list[Receipt]](list)
+        life, receipts = self._life, defaultdict[int, list[OutputReceipt]](list)
         for (node, _), receipt in self._outputs.items():
             # Until its start is recorded, a log does not show where the attempt begins.
             if life.core.jobs[receipt.job].state != "queued":

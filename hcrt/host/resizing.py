@@ -10,7 +10,7 @@ from hcrt.schedule.nodeset import node_set
 from hcrt.schedule.records import Options
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import counted
-from hcrt.wire.agent import Layout
+from hcrt.wire.agent import Resized
 from hcrt.wire.requests import Message, Resize
 
 
@@ -41,7 +41,7 @@ class Resizing:
         self._asker = session, ticket
         self._tell_agent(request)
 
-    def laid_out(self, layout: Layout) -> None:
+    def laid_out(self, layout: Resized) -> None:
         assert self._asker
         if layout.error:
             self._give_up(layout.error)

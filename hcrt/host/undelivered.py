@@ -26,7 +26,7 @@ _OVER_FOR_GOOD = ("done", "cancelled")  # Any other job may be run again by `hcr
 
 
 @dataclass
-class _Copy:
+class _KeptMessage:
     rank: int
     node: int | None  # The node that is delivering it.
     attempt: int = 1  # Of the receiver, which it is being delivered to.
@@ -48,12 +48,12 @@ class UndeliveredMessages:
         self._directory = directory
         self._send = send
         self._blame = blame
-        self._copies: dict[int, dict[Path, _Copy]] = {}  # By the receiving job.
+        self._copies: dict[int, dict[Path, _KeptMessage]] = {}  # By the receiving job.
         self._timer: Timer | None = None
         for path in self._folder.glob("*/*"):
             job, rank = path.parent.name, path.name.partition("-")[0]
             if job.isdecimal() and rank.isdecimal() and int(job) in self._run_state.jobs:
-                self._add(int(job), path, _Copy(int(rank), None))
+                self._add(int(job), path, _KeptMessage(int(rank), None))
 
     def keep(self, node: int | None, undelivered: Undelivered, blobs: Sequence[Blob]) -> None:
         job, rank = undelivered.to
@@ -63,7 +63,7 @@ class UndeliveredMessages:
         name = "-".join(map(str, (rank, *last.sender, last.number or last.taken)))
         # Not in the background: the journal is about to say that the sender need never run again.
         checkpoints.write(path := self._folder / str(job) / name, [Blob.of(encode(undelivered)), *blobs])
-        self._add(job, path, _Copy(rank, node))
+        self._add(job, path, _KeptMessage(rank, node))
 
     def discard_ended(self) -> None:
         for job in map(self._run_state.jobs.__getitem__, list(self._copies)):
@@ -72,7 +72,7 @@ class UndeliveredMessages:
             if job.state in _OVER_FOR_GOOD:
                 checkpoints.discard(self._folder / str(job.id))
 
-    def _add(self, job: int, path: Path, copy: _Copy) -> None:
+    def _add(self, job: int, path: Path, copy: _KeptMessage) -> None:
         self._copies.setdefault(job, {})[path] = copy
         self._timer = self._timer or self._loop.after(_PERIOD, self._review)
 

@@ -142,7 +142,7 @@ def _be_host(
     generation: Generation,
     transcripts: Transcripts,
 ) -> None:
-    from hcrt.host.host import Host, cannot_go_on, dismiss_nodes
+    from hcrt.host.host import Host, cannot_go_on, stop_nodes
     from hcrt.host.recorder import Recorder
     from hcrt.store.rundir import RunDirectory
 
@@ -177,5 +177,5 @@ def _be_host(
         verdict = cannot_go_on(error)
     except Refused as error:
         verdict = str(error)
-    dismiss_nodes(loop, links, roster)
+    stop_nodes(loop, links, roster)
     tell_verdict()

@@ -19,7 +19,7 @@ GRANTS_SEARCHED = 64  # The oldest, which end first.
 TIMEOUT = 2.0  # Seconds that a job which could start split will wait for a subcube.
 
 
-class Claim(NamedTuple):
+class Booking(NamedTuple):
     """A job that has left the queue, and starts once moves have cleared its nodes."""
 
     grant_id: int
@@ -49,7 +49,7 @@ class Dispatcher:
         self._ids = count(1)
         self._let_down: set[int] = set()  # Jobs that waited for a move in vain, and will not again.
         self.head = Head(0.0, 0, 0.0, space, 0)  # The job that was last blocked there.
-        self.claims: dict[int, Claim] = {}
+        self.claims: dict[int, Booking] = {}
         self.granted: dict[int, Grant] = {}  # By job.
         self.commands: list[Command] = []
 
@@ -215,7 +215,7 @@ class Dispatcher:
         self.commands += moves
         self._queue.take(kind, 1)
         deadline = now + 2 * room.seconds + 1 if patience < inf else inf
-        self.claims[job.id] = Claim(
+        self.claims[job.id] = Booking(
             next(self._ids), kind, room.placement, [move.id for move in moves], deadline
         )
         self._promise()

@@ -60,7 +60,7 @@ class Left(Message):
     detached: tuple[tuple[int, int, int], ...] = ()  # From the agent: each worker's crew, move and rank.
 
 
-class Layout(Message):
+class Resized(Message):
     """To the host, in answer to a `Resize` that it has passed on."""
 
     leaving: tuple[int, ...] = ()
@@ -187,7 +187,7 @@ class Setup(Message):
     gpus: float | None  # As its jobs have asked, or None if it sees no GPU.
 
 
-class Inheritance(Struct, array_like=True):
+class ProcessTraits(Struct, array_like=True):
     """What a new process takes over from its parent, beside variables and descriptors."""
 
     cwd: str
@@ -212,7 +212,7 @@ class Preloaded(Message):
 class Fork(Message):
     """Ask the template for a worker. Each of the descriptors with this goes to its number in `places`."""
 
-    inheritance: Inheritance
+    inheritance: ProcessTraits
     env: dict[bytes, bytes]
     places: list[int]
     python: list[str]  # The interpreter and its flags.

@@ -192,7 +192,7 @@ class Inject(Message):
     corrupt: bool
 
 
-class Receipt(Struct, array_like=True, gc=False):
+class OutputReceipt(Struct, array_like=True, gc=False):
     """A module's output is safe up to this serial, where its rank has so many lines in the job's log."""
 
     crew: int
@@ -204,7 +204,7 @@ class Receipt(Struct, array_like=True, gc=False):
 class Settled(Message):
     """What a node need not keep for a later host: some output, and the runs before one that are not open."""
 
-    receipts: list[Receipt]
+    receipts: list[OutputReceipt]
     before: int = 0
     open: tuple[int, ...] = ()
 

@@ -5,7 +5,7 @@ import resource
 from collections.abc import Mapping
 
 from hcrt.wire import descendants
-from hcrt.wire.agent import Inheritance
+from hcrt.wire.agent import ProcessTraits
 
 _LIMITS: dict[str, int] = {
     name.removeprefix("RLIMIT_"): number
@@ -36,7 +36,7 @@ def allow_all_descriptors() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
-def adopt(wanted: Inheritance, own: Inheritance) -> None:
+def adopt(wanted: ProcessTraits, own: ProcessTraits) -> None:
     """Change this process from what it has to what is wanted."""
     descendants.set_tag(wanted.tag)
     os.umask(wanted.umask)
@@ -46,10 +46,10 @@ def adopt(wanted: Inheritance, own: Inheritance) -> None:
     os.chdir(wanted.cwd)
 
 
-def current(cwd: str) -> Inheritance:
+def current(cwd: str) -> ProcessTraits:
     """Describe this process, which is in this folder."""
     descendants.set_tag(tag := descendants.set_tag(0))
-    return Inheritance(cwd, umask(), soft_limits(), sorted(os.sched_getaffinity(0)), tag)
+    return ProcessTraits(cwd, umask(), soft_limits(), sorted(os.sched_getaffinity(0)), tag)
 
 
 def _set_soft_limits(limits: Mapping[str, int]) -> None:

@@ -206,6 +206,9 @@ class Consumed(Message):
     weight: int
 
 
+LARGEST_PING = 1 << 30
+
+
 class Ping(Message):
     """Send a real message, or a broadcast if `target` is None. Answered with what `ping --json` prints."""
 

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import networkx
 import pytest
@@ -62,6 +63,12 @@ def test_no_files_import_each_other_in_a_circle():
                 graph.add_edge(str(path.relative_to(PACKAGE)), str(imported.relative_to(PACKAGE)))
     assert len(graph) > len(files) // 2
     assert [files for files in networkx.strongly_connected_components(graph) if len(files) > 1] == []
+
+
+def test_no_class_name_is_defined_twice():
+    trees = (ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("part", ["topology", "schedule"])
