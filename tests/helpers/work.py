@@ -65,11 +65,12 @@ def mix(steps=None, cells=1000, gate="go", nap=0.02):
     add = world().allreduce if hcrt.here().size > 1 else int
 
     def step(state, i):
+        # The sum comes first, so that every rank is in its loop once a test sees the file `entered`.
+        state.values = (3 * state.values + i + add(int(state.values[0]))) % _MODULUS
         if not first or first[-1][0] != (os.getpid(), hcrt.here().attempt):
             first.append(((os.getpid(), hcrt.here().attempt), i))
             if hcrt.here().rank == 0:  # A line that it appended would be taken back after a crash.
                 Path(f"entered-{hcrt.here().job}-{time.time_ns()}-{i}").touch()
-        state.values = (3 * state.values + i + add(int(state.values[0]))) % _MODULUS
         state.steps += 1
         state.over = steps is None and add(os.path.exists(gate)) > 0
         time.sleep(nap)
