@@ -51,9 +51,11 @@ def count():
 class Shell:
     """A folder to type commands in."""
 
-    def __init__(self, path):
+    def __init__(self, path, jobs=None):
         self.path = path
         (path / "work.py").write_text(WORK)
+        if jobs:
+            self.write("jobs.toml", jobs)
 
     def write(self, name, text):
         (self.path / name).write_text(text)

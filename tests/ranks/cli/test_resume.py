@@ -40,9 +40,7 @@ after = "long"
 
 @pytest.fixture
 def shell(tmp_path):
-    shell = Shell(tmp_path)
-    shell.write("jobs.toml", JOBS)
-    return shell
+    return Shell(tmp_path, JOBS)
 
 
 @contextmanager

@@ -94,9 +94,7 @@ def grid_engine(tmp_path_factory):
 
 @pytest.fixture
 def shell(tmp_path):
-    shell = Shell(tmp_path)
-    shell.write("jobs.toml", JOBS)
-    return shell
+    return Shell(tmp_path, JOBS)
 
 
 @pytest.mark.parametrize("ending", ["qdel", "the time limit"])

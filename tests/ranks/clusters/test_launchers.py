@@ -33,9 +33,7 @@ needs_mpich = pytest.mark.skipif(not shutil.which("mpiexec.mpich"), reason="it n
 
 @pytest.fixture
 def shell(tmp_path):
-    shell = Shell(tmp_path)
-    shell.write("jobs.toml", JOBS)
-    return shell
+    return Shell(tmp_path, JOBS)
 
 
 @pytest.mark.parametrize(

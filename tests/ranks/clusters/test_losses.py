@@ -30,9 +30,7 @@ after = ["first"]
 
 @pytest.fixture
 def shell(tmp_path):
-    shell = Shell(tmp_path)
-    shell.write("jobs.toml", JOBS)
-    return shell
+    return Shell(tmp_path, JOBS)
 
 
 @pytest.fixture

@@ -44,9 +44,7 @@ def slurm_of_two(tmp_path_factory):
 
 @pytest.fixture
 def shell(tmp_path):
-    shell = Shell(tmp_path)
-    shell.write("jobs.toml", JOBS)
-    return shell
+    return Shell(tmp_path, JOBS)
 
 
 def machines_of(shell):
