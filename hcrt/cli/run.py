@@ -118,7 +118,7 @@ def resume(
     """Finish an interrupted run. Jobs that are done are not run again.
 
     Size, topology, allocator, queue and preload are those of the run's last launch, unless they are given.
-    In a Slurm allocation the size is the allocation's. Exit codes are those of `hcrt run`.
+    In a batch job the size is the allocation's. Exit codes are those of `hcrt run`.
 
     \b
     Example:

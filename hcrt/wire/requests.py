@@ -183,7 +183,7 @@ class IsStopping(Message):
 
 
 class Share(Message):
-    """Broadcast the blob sent with this to every node. Answered with the share's id."""
+    """Broadcast the blob sent with this to every machine. Answered with the share's id."""
 
     share: int = 0  # Its id, if an earlier host has given it one.
 
