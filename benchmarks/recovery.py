@@ -11,13 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
 import hcrt
 from hcrt.schedule.records import Launched
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.helpers.faults import host_among, host_of, journal
+from tests.helpers.faults import host_of, host_on, journal
 from tests.helpers.machines import Machines
 from tests.helpers.program import until
 
@@ -59,7 +57,7 @@ def on_three_machines(folder):
                 return last_sign_of(cube, "gamma") + SILENCE
 
             def kill_its_host():
-                host_among(map(psutil.Process, machines["alpha"].processes())).kill()
+                host_on(machines["alpha"]).kill()
 
             yield "The host dies, 12 nodes on three machines", until_a_new_job_ends(cube, kill_its_host)
             yield "All processes of one machine die", until_a_new_job_ends(cube, machines["beta"].crash)

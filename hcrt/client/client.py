@@ -16,63 +16,44 @@ import socket
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from hcrt.client.backlog import Backlog, Pickled
 from hcrt.client.connection import LOST, open_channel, own_job, submitter
 from hcrt.client.endings import conclude
 from hcrt.client.job import Job
+from hcrt.client.ledger import BUNDLE, Ledger, Question, Submission
 from hcrt.client.output import JobLogs
 from hcrt.client.spill import Spill
 from hcrt.errors import CubeLost, Refused
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire import inheritance
-from hcrt.wire.blob import LARGE, POOL_SECONDS, Blob, Extent, trim_pool
+from hcrt.wire.blob import LARGE, POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.budget import COUNTED, Budget
 from hcrt.wire.requests import (
     Cancel,
     Consumed,
     Ending,
     Farewell,
-    Follow,
-    Followed,
     Hello,
     NewJob,
     News,
-    OnDisk,
+    Payload,
     Printed,
     Refusal,
     Reply,
     Request,
     Seen,
     Share,
-    Submit,
     Submitter,
     Unshare,
     Wait,
 )
 
-_BUNDLE = 256  # Jobs that are sent together at most, so that work starts while a loop is still submitting.
 _ECHO_REPORT = LARGE // 8  # Well within what the host lets wait.
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Compares 50 times as fast.
-
-
-class _Submission(NamedTuple):
-    job: Job[Any]
-    new: NewJob
-    call: Pickled
-    around: Submitter
-    inputs: Sequence[
-        tuple[int, list[bytes | Blob]]
-    ]  # The jobs that it needs, each with its result once it has one.
-
-
-class _Question(NamedTuple):
-    request: Request
-    blobs: Sequence[Blob]
-    answer: Future[Any] | None
 
 
 class Client:
@@ -81,30 +62,23 @@ class Client:
         self.rundir = rundir
         self._id = int.from_bytes(os.urandom(6)) + 1
         self._channel = open_channel(rundir)
-        self._shares: dict[int, Sequence[Blob]] = {}
-        self._last_job = 0
         self._budget, self._spill, self._streams = Budget(), Spill(), itertools.count()
         self._backlog = self.new_backlog(is_map=False)
         self.logs = JobLogs(rundir, self._spill)
         # For each `map` that may yet hold jobs back, the function that ends that, and its executor.
         self.maps: dict[Callable[[bool], object], object] = {}
-        self._parent = own_job(rundir)
         self._around: tuple[object, Submitter] | None = None
-        self._told_around: Submitter | None = None
-        self._tickets = self._endings = self._acknowledged = self._bytes = self._echoed = 0
-        self._lock = threading.Lock()  # Guards the six below.
-        self._outbox: deque[_Submission | _Question] = deque()
-        self._asked: dict[int, _Question] = {}
+        self._endings = self._acknowledged = self._bytes = self._echoed = 0
+        self._lock = threading.Lock()  # Guards the three below.
+        self._ledger = Ledger(own_job(rundir), self._backlog)
         self._is_connecting = False
-        self._sent: dict[int, list[Job[Any]]] = {}
-        self._accepted: dict[int, Job[Any]] = {}
         self._lost = ""
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Wakes the writer; False ends it.
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="hcrt writer", daemon=True)
         self._reader = threading.Thread(target=self._read, name="hcrt reader", daemon=True)
         self._errands = threading.Thread(target=self._do_chores, name="hcrt callbacks", daemon=True)
-        self._post(_Question(Hello(self._id), (), Future()))
+        self._post(Question(Hello(self._id), (), Future()))
         for thread in (self._writer, self._reader, self._errands):
             thread.start()
 
@@ -122,10 +96,10 @@ class Client:
             if needs and any(need.succeeded() for need in needs):
                 return False
             # While the host has a bundle to answer, the next one grows.
-            if not (self._sent or self._outbox) or len(self._outbox) == _BUNDLE - 1:
+            if not (self._ledger.sent or self._ledger.outbox) or len(self._ledger.outbox) == BUNDLE - 1:
                 self._bell.put(True)
             inputs = [(need.number, _room_for_result(need)) for need in needs] if needs else ()
-            self._outbox.append(_Submission(job, new, queued, around[1], inputs))
+            self._ledger.outbox.append(Submission(job, new, queued, around[1], inputs))
         self._bytes += len(call)
         if self._bytes >= LARGE:  # Calls count towards their backlog only once they are sent.
             self._bytes = 0
@@ -146,7 +120,7 @@ class Client:
 
     def ask_later(self, request: Request, blobs: Sequence[Blob] = ()) -> Future[Any]:
         answer: Future[Any] = Future()
-        self._post(_Question(request, blobs, answer))
+        self._post(Question(request, blobs, answer))
         return answer
 
     def catch_up(self) -> None:
@@ -163,9 +137,7 @@ class Client:
 
     def unfinished(self) -> list[Job[Any]]:
         with self._lock:
-            sent = [job for bundle in self._sent.values() for job in bundle]
-            unsent = [item.job for item in self._outbox if isinstance(item, _Submission)]
-            return [*self._accepted.values(), *sent, *unsent]
+            return self._ledger.unfinished()
 
     def call_back(self, callback: Callable[[Job[Any]], object], job: Any) -> None:
         """Users' callbacks may submit jobs and wait for the host, which the reader's thread must never do."""
@@ -199,14 +171,14 @@ class Client:
 
     def _tell(self, request: Request) -> None:
         with contextlib.suppress(CubeLost):
-            self._post(_Question(request, (), None))
+            self._post(Question(request, (), None))
 
-    def _post(self, question: _Question) -> None:
+    def _post(self, question: Question) -> None:
         with self._lock:
             if self._lost:
                 raise CubeLost(self._lost)
             self._bell.put(True)
-            self._outbox.append(question)
+            self._ledger.outbox.append(question)
 
     def _write(self) -> None:
         try:
@@ -217,42 +189,16 @@ class Client:
 
     def _send_next(self) -> None:
         with self._lock:
-            if not self._outbox or self._is_connecting:
+            if not self._ledger.outbox or self._is_connecting:
                 return
-            channel = self._channel
-            self._tickets += 1
-            if isinstance(first := self._outbox[0], _Question):
-                request, blobs, answer = first
-                self._outbox.popleft()
-                if answer:
-                    self._asked[self._tickets] = first
-            else:
-                request, blobs = self._take_bundle(first.around)
-            if self._outbox:
+            channel, (request, blobs) = self._channel, self._ledger.take()
+            if self._ledger.outbox:
                 self._bell.put(True)
         try:
             channel.send(request, blobs)
         except OSError as error:  # The reader finds out why a host has gone, and may close its socket.
             if not (isinstance(error, ConnectionError) or error.errno == errno.EBADF):
                 raise
-
-    def _take_bundle(self, around: Submitter) -> tuple[Submit, list[Blob]]:
-        request = Submit([], None if around is self._told_around else around, True, self._parent)
-        self._told_around = around
-        outbox, blobs = self._outbox, list[Blob]()
-        jobs = self._sent[self._tickets] = []
-        while outbox and len(jobs) < _BUNDLE:
-            if not isinstance(item := outbox[0], _Submission) or item.around is not around:
-                break
-            outbox.popleft()
-            call = item.call
-            item.new.call = call if isinstance(call, bytes) else _enclose(call, blobs)
-            if len(call) >= COUNTED:
-                (item.job.backlog or self._backlog).add_call(item.job, call)
-            request.jobs.append(item.new)
-            jobs.append(item.job)
-            item.job.submission = item
-        return request, blobs
 
     def _read(self) -> None:
         reason = LOST
@@ -265,16 +211,11 @@ class Client:
             self._bell.put(False)
             self._writer.join()
             self._channel.socket.close()
-            questions = *self._asked.values(), *(item for item in self._outbox if isinstance(item, _Question))
-            for job in (jobs := self.unfinished()):
-                job.submission = None
-            self._shares.clear()
-            for future in (*jobs, *(question.answer for question in questions if question.answer)):
+            for future in self._ledger.open_futures():
                 if not future.done():
                     future.set_exception(CubeLost(self._lost))
             with self._lock:
-                for held in (self._outbox, self._sent, self._accepted):
-                    held.clear()
+                self._ledger.clear()
             self._chores.put(None)
 
     def _hear_all(self) -> str:
@@ -299,7 +240,7 @@ class Client:
             self._channel.close()
             self._channel, self._is_connecting = channel, True
         with contextlib.suppress(ConnectionError):
-            channel.send(Hello(self._id, self._last_job))
+            channel.send(Hello(self._id, self._ledger.last_job))
         return not self._lost
 
     def _send_again(self, greeting: Reply | Farewell) -> None:
@@ -307,69 +248,38 @@ class Client:
         if isinstance(greeting, Farewell):
             raise EOFError(greeting.reason)
         with self._lock:
-            ids, unanswered = deque(greeting.value), list[_Submission | _Question]()
-            for ticket in sorted(self._sent.keys() | self._asked.keys()):
-                if (question := self._asked.pop(ticket, None)) and not isinstance(question.request, Hello):
-                    unanswered.append(question)
-                for job in self._sent.pop(ticket, ()):
-                    if ids:
-                        self._accept([job], ids.popleft())
-                    else:
-                        unanswered.append(job.submission)
-                        (job.backlog or self._backlog).remove_call(job)
-            shares = [_Question(Share(share), blobs, Future()) for share, blobs in self._shares.items()]
-            waiting = [item for item in self._outbox if isinstance(item, _Submission) or item.answer]
-            self._outbox = deque([*shares, *self._follow_all(), *unanswered, *waiting])
-            self._tickets, self._endings, self._acknowledged, self._echoed = 1, 0, 0, 0
-            self._told_around, self._is_connecting = None, False
+            self._ledger.begin_again(deque(greeting.value))
+            self._endings = self._acknowledged = self._echoed = 0
+            self._is_connecting = False
             self._bell.put(True)
-
-    def _follow_all(self) -> Iterator[_Question]:
-        jobs = list(self._accepted.values())
-        for start in range(0, len(jobs), _BUNDLE):
-            request, blobs = Follow([], start + _BUNDLE >= len(jobs)), list[Blob]()
-            for job in jobs[start : start + _BUNDLE]:
-                _, new, call, _, inputs = job.submission
-                new.call = call if isinstance(call, bytes) else _enclose(call, blobs)
-                known = {need: result[0] for need, result in inputs if result}
-                payloads = {
-                    need: one if isinstance(one, bytes) else _place(one, blobs) for need, one in known.items()
-                }
-                request.jobs.append(Followed(job.number, new, payloads))
-            yield _Question(request, blobs, None)
 
     def _hear(self) -> object:
         answer, blobs = self._channel.receive()
         if isinstance(answer, News):
             self._on_news(answer, blobs)
-        elif isinstance(answer, Reply) and answer.ticket in self._sent:
+        elif isinstance(answer, Reply) and answer.ticket in self._ledger.sent:
             with self._lock:
-                self._accept(self._sent.pop(answer.ticket), answer.value)
-                if self._outbox:
+                self._ledger.accept(self._ledger.sent.pop(answer.ticket), answer.value)
+                if self._ledger.outbox:
                     self._bell.put(True)
         elif isinstance(answer, Reply | Refusal):
-            self._on_answer(self._asked.pop(answer.ticket), answer)
+            self._on_answer(self._ledger.asked.pop(answer.ticket), answer)
         return answer
 
-    def _accept(self, jobs: list[Job[Any]], first: int) -> None:
-        for number, job in enumerate(jobs, first):
-            job.number = self._last_job = number
-            self._accepted[number] = job
-
-    def _on_answer(self, question: _Question, answer: Reply | Refusal) -> None:
+    def _on_answer(self, question: Question, answer: Reply | Refusal) -> None:
         assert question.answer
         if isinstance(answer, Refusal):
             question.answer.set_exception(Refused(answer.message))
             return
         if isinstance(question.request, Share):
-            self._shares[answer.value] = question.blobs
+            self._ledger.shares[answer.value] = question.blobs
         elif isinstance(question.request, Unshare):
-            del self._shares[question.request.share]
+            del self._ledger.shares[question.request.share]
         question.answer.set_result(answer.value)
 
     def _on_news(self, news: News, blobs: Sequence[Blob]) -> None:
         """A new host may repeat what the last one has said."""
-        accepted = self._accepted
+        accepted = self._ledger.accepted
         for started in filter(None, map(accepted.get, news.started)):
             started.has_started = True
             (started.backlog or self._backlog).remove_call(started)
@@ -388,18 +298,23 @@ class Client:
         with self._lock:
             for ending in news.endings:
                 if (job := accepted.pop(ending.job, None)) and job.for_dependents is not None:
-                    job.for_dependents += [
-                        blobs[one] if isinstance(one, int) else one for one in ending.values[:1]
-                    ]
+                    job.for_dependents += [self._keep(value, blobs) for value in ending.values[:1]]
                     job.for_dependents = None
         self._endings += len(news.endings)
-        if frees_room or self._endings - self._acknowledged >= _BUNDLE // 8:
+        if frees_room or self._endings - self._acknowledged >= BUNDLE // 8:
             self._tell(Seen(self._endings, self._echoed))
             self._acknowledged, self._echoed = self._endings, 0
 
+    def _keep(self, value: Payload, blobs: Sequence[Blob]) -> Pickled:
+        """The inputs of a large graph could use up the descriptors."""
+        if isinstance(value, bytes):
+            return value
+        blob = blobs[value]
+        return (self._budget.is_scarce(blob.fd) and self._spill.write(blob)) or blob
+
     def _echo(self, printed: Printed) -> None:
         self._echoed += len(printed.lines)
-        if job := self._accepted.get(printed.job):
+        if job := self._ledger.accepted.get(printed.job):
             job.echoed = job.echoed or {}
             if not 0 < printed.serial <= job.echoed.get(printed.worker, 0):
                 job.echoed[printed.worker] = printed.serial
@@ -432,19 +347,7 @@ class Client:
             chore = None  # It may be all that keeps a large result alive.
 
 
-def _room_for_result(need: Job[Any]) -> list[bytes | Blob]:
+def _room_for_result(need: Job[Any]) -> list[Pickled]:
     if need.for_dependents is None:
         need.for_dependents = []
     return need.for_dependents
-
-
-def _enclose(call: Blob | Extent, blobs: list[Blob]) -> int | OnDisk:
-    if isinstance(call, Blob):
-        return _place(call, blobs)
-    return OnDisk(_place(call.file, blobs), call.offset, call.size, call.was_blob)
-
-
-def _place(blob: Blob, blobs: list[Blob]) -> int:
-    if blob not in blobs:
-        blobs.append(blob)
-    return blobs.index(blob)

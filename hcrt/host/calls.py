@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ from hcrt.wire.budget import Budget
 from hcrt.wire.calls import as_result
 from hcrt.wire.channel import encode
 from hcrt.wire.control import Assignment, Batch
-from hcrt.wire.requests import OnDisk, Payload
+from hcrt.wire.requests import NewJob, OnDisk, Payload
 
 
 class _Copy(bytearray):
@@ -59,23 +59,16 @@ class Calls:
             return 0
         return len(call.call) + sum(map(len, call.inputs.values())) if call.inputs else len(call.call)
 
-    def add(self, job: int, call: Payload | OnDisk, shares: tuple[int, ...], blobs: Sequence[Blob]) -> None:
-        if isinstance(call, OnDisk):
-            file = self._files.setdefault(os.fstat(blobs[call.file].fd).st_ino, blobs[call.file])
-            self.pending[job] = PendingCall(Extent(file, call.offset, call.size, call.was_blob), shares)
-        else:
-            self.pending[job] = PendingCall(
-                self._keep(blobs[call]) if isinstance(call, int) else call, shares
-            )
-
-    def await_input(self, call: PendingCall, job: int, known: Pickle | None) -> None:
-        """Give a call the result of a job that it needs: now, or when that job has ended."""
-        if known is None:
-            known = self._result(job)
-        if known is not None:
-            call.inputs[job] = self._keep(known)
-        elif self._run_state.jobs[job].ended is None:
-            self._needed_by[job].append(call)
+    def add(self, job: int, new: NewJob, blobs: Sequence[Blob], unseen: Mapping[int, Pickle]) -> None:
+        """Keep a call, and give it the result of each job that it needs: now, or when that job has ended."""
+        call = self.pending[job] = PendingCall(self._take(new.call, blobs), new.shares)
+        for need in new.needs:
+            if new.inputs and need in new.inputs:
+                call.inputs[need] = self._take(new.inputs[need], blobs)
+            elif (known := unseen[need] if need in unseen else self._result(need)) is not None:
+                call.inputs[need] = self._keep(known)
+            elif self._run_state.jobs[need].ended is None:
+                self._needed_by[need].append(call)
 
     def keep_result(self, job: int, values: list[Pickle]) -> None:
         self._values[job] = values
@@ -130,6 +123,14 @@ class Calls:
     def drop_arguments(self, crew: int) -> None:
         for share in self._arguments.pop(crew, ()):
             self._shares.drop(share)
+
+    def _take(self, payload: Payload | OnDisk, blobs: Sequence[Blob]) -> Queued:
+        if isinstance(payload, bytes):
+            return payload
+        if isinstance(payload, int):
+            return self._keep(blobs[payload])
+        file = self._files.setdefault(os.fstat(blobs[payload.file].fd).st_ino, blobs[payload.file])
+        return Extent(file, payload.offset, payload.size, payload.was_blob)
 
     def _keep(self, pickle: Pickle) -> Queued:
         """Many clients together, or the inputs of a large graph, could use up the host's descriptors."""

@@ -3,8 +3,8 @@
 import logging
 import socket
 import time
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from hcrt.errors import Refused
@@ -30,7 +30,6 @@ from hcrt.wire.requests import (
     Follow,
     Hello,
     IsStopping,
-    NewJob,
     Request,
     Resize,
     Revise,
@@ -193,13 +192,8 @@ class RequestHandler:
             if request.follow:
                 self._followers[job] = session
             if isinstance(new.task, Call):
-                self._add_call(job, new, blobs, session.unseen)
+                self._calls.add(job, new, blobs, session.unseen)
         return first
-
-    def _add_call(self, job: int, new: NewJob, blobs: Sequence[Blob], results: Mapping[int, Pickle]) -> None:
-        self._calls.add(job, new.call, new.shares, blobs)
-        for need in new.needs:
-            self._calls.await_input(self._calls.pending[job], need, results.get(need))
 
     def _absentee(self, client: int) -> Session:
         if client not in self._absent:
@@ -220,8 +214,8 @@ class RequestHandler:
         return [job + 1 for job in later if jobs[job + 1].stream[0] == hello.client]
 
     def _follow(self, session: Session, request: Follow, blobs: Sequence[Blob]) -> None:
-        for each in request.jobs:
-            job, is_call = self._run_state.jobs[each.job], isinstance(each.new.task, Call)
+        for number, new in request.jobs.items():
+            job, is_call = self._run_state.jobs[number], isinstance(new.task, Call)
             if job.ended is not None:
                 if job.id in self._followers or job.id in session.unseen:  # The news is on its way.
                     continue
@@ -229,12 +223,9 @@ class RequestHandler:
                     session.tell_ending(self._ending(job.id), [], 0)  # A client ignores any but the first.
                     continue
                 self._scheduler.repeat(time.time(), job.id)
-            job.stream, self._followers[job.id] = (session.id, each.new.stream), session
+            job.stream, self._followers[job.id] = (session.id, new.stream), session
             if is_call:
-                inputs = {
-                    need: blobs[one] if isinstance(one, int) else one for need, one in each.inputs.items()
-                }
-                self._add_call(job.id, each.new, blobs, ChainMap(inputs, session.unseen))
+                self._calls.add(job.id, new, blobs, session.unseen)
                 self._followed[session].append(job.id)
         if request.is_last:
             self._scheduler.unpark(time.time(), self._followed.pop(session, ()))

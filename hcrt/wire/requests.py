@@ -79,6 +79,7 @@ class NewJob(Struct, array_like=True, gc=False):
     needs: tuple[int, ...] = ()  # Jobs whose results are among the arguments.
     shares: tuple[int, ...] = ()
     stream: int = 0  # The number of the client's `map` that it is part of.
+    inputs: dict[int, Payload | OnDisk] | None = None  # The results of those `needs` that the client has had.
 
 
 class Submit(Message):
@@ -100,16 +101,10 @@ class Hello(Message):
     last_job: int | None = None
 
 
-class Followed(Struct, array_like=True, gc=False):
-    job: int
-    new: NewJob
-    inputs: dict[int, Payload]  # The results of those of its `needs` that the client has had.
-
-
 class Follow(Message):
     """Gives a new host what only the last one knew of a client's unfinished jobs."""
 
-    jobs: list[Followed]
+    jobs: dict[int, NewJob]  # By id.
     is_last: bool
 
 

@@ -56,13 +56,25 @@ def agent_of(cube):
 def host_of(cube):
     """The rank that holds the journal."""
     cube.jobs()  # This waits for a host that is ready.
-    return host_among(agent_of(cube).children())
+    return _host_among(child.pid for child in agent_of(cube).children())
 
 
-def host_among(processes):
-    """The agent has the journal open too, and is the host's parent."""
-    holders = [each for each in processes if any(path.endswith("journal.jsonl") for path in files_of(each))]
-    return max(holders, key=lambda each: len(each.parents()))
+def host_on(machine):
+    return _host_among(machine.processes())
+
+
+def _host_among(pids):
+    """The agent holds the journal too, and so does each of its children as it is forked."""
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            files = files_of(process := psutil.Process(pid))
+            if (
+                any(path.endswith("journal.jsonl") for path in files)
+                and process.num_threads() > 1
+                and not process.children()
+            ):
+                return process
+    raise AssertionError("there is no host")
 
 
 def kill_host(cube):

@@ -8,7 +8,7 @@ import pytest
 from hcrt.schedule.records import Launched
 from hcrt.store.journal import load
 from hcrt.store.rundir import RunDirectory
-from tests.helpers.faults import host_among, journal
+from tests.helpers.faults import host_on, journal
 from tests.helpers.program import Shell, finish, until
 from tests.helpers.scripts import begin_script
 
@@ -170,7 +170,7 @@ def test_a_run_ends_on_the_machines_that_still_answer(shell, machines, run):
 
 @pytest.mark.slow
 def test_a_held_worker_goes_on_if_the_host_was_only_slow(shell, machines, run):
-    host = host_among(map(psutil.Process, machines["alpha"].processes()))
+    host = host_on(machines["alpha"])
     host.suspend()
     until(lambda: any(psutil.Process(pid).status() == "stopped" for pid in machines["beta"].processes()))
     host.resume()

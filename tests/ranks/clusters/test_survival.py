@@ -5,13 +5,12 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-import psutil
 import pytest
 
 import hcrt
 from hcrt.schedule.records import Launched
 from tests.helpers.cubes import running
-from tests.helpers.faults import doomed_cube, host_among, journal
+from tests.helpers.faults import doomed_cube, host_on, journal
 from tests.helpers.machines import Machines, can_make_machines
 from tests.helpers.paths import ROOT
 from tests.helpers.program import TIMEOUT, until
@@ -55,12 +54,8 @@ def await_nodes(cube, nodes, launches=0):
     )
 
 
-def processes_on(machine):
-    return [psutil.Process(pid) for pid in machine.processes() if psutil.pid_exists(pid)]
-
-
 def kill_host(machines):
-    (host := host_among(processes_on(machines["alpha"]))).kill()
+    (host := host_on(machines["alpha"])).kill()
     host.wait(TIMEOUT)
 
 
