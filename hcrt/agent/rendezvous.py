@@ -33,7 +33,7 @@ from hcrt.wire.loop import Callback, Loop
 
 T = TypeVar("T")
 
-_POLL_PERIOD, _URGENT_POLL_PERIOD = 0.25, 0.02
+_POLL_PERIOD, _URGENT_POLL_PERIOD = 0.5, 0.02
 
 
 class WorldFailed(Exception):
