@@ -14,9 +14,8 @@ _MOST_EVENTS = 64
 # Waking a CPU that has gone to sleep costs more than handling a message. So while events come at shorter
 # intervals than this, the loop stays awake for the next, and offers its CPU to others meanwhile.
 _AWAKE_SECONDS = 0.0005
-# If one keeps the CPU for this long, the loop does better to sleep, since waking lets it go first. It
-# then stays awake no more for so many times as long.
-_CONTENDED_SECONDS, _CONTENDED_FACTOR = 0.001, 30
+# If that was in vain, or another process kept the CPU, it sleeps in every wait for so many times as long.
+_REST_FACTOR = 16
 
 
 class Timer:
@@ -44,7 +43,7 @@ class Loop:
         self._order = itertools.count()
         self._sweep_at = 1024
         self._expects_event = False
-        self._contended_until = 0.0
+        self._rests_until = 0.0
 
     def watch(self, fd: int, callback: Callback, *, writing: bool = False) -> None:
         """Call back while fd is readable or closed, and with `writing` also while it is writable."""
@@ -119,12 +118,12 @@ class Loop:
         if timeout and timeout < 0.001:  # epoll would round this up to a millisecond.
             select.select([self._epoll], [], [], timeout)
             return self._epoll.poll(0, _MOST_EVENTS)
-        if self._expects_event and began > self._contended_until:
+        if self._expects_event and began > self._rests_until:
             while not (events := self._epoll.poll(0, _MOST_EVENTS)) and now - began < _AWAKE_SECONDS:
                 os.sched_yield()
                 now = time.monotonic()
-            if now - began > _CONTENDED_SECONDS:
-                self._contended_until = now + _CONTENDED_FACTOR * (now - began)
+            if now - began >= _AWAKE_SECONDS:
+                self._rests_until = now + _REST_FACTOR * (now - began)
         else:
             events = self._epoll.poll(timeout, _MOST_EVENTS)
             now = time.monotonic()

@@ -47,4 +47,8 @@ def test_a_loop_sleeps_between_rare_events_and_soon_after_close_ones(share_awake
 
 
 def test_a_loop_sleeps_while_another_process_wants_its_cpu(share_awake):
-    assert share_awake([0.0002] * 2000, yield_seconds=0.003) < 0.05
+    assert share_awake([0.0002] * 2000, yield_seconds=0.003) < 0.1
+
+
+def test_a_loop_mostly_sleeps_if_staying_awake_is_in_vain(share_awake):
+    assert share_awake([0.0002, 0.0008] * 200) < 0.1
