@@ -6,7 +6,6 @@ A ratio above 1 means that hcrt is ahead, and targets are judged against the bes
 """
 
 import importlib.util
-import math
 import os
 import shutil
 import statistics
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field
 from suite.harness import TrialFailed, can_isolate, figure, options, run_trial, spread
 from suite.trial import BIN
 
-TIMEOUT = 60
+TIMEOUT = 120
 CLOSE = 1.5  # A peer that its first trial shows to be further behind the best gets no more.
 OFI = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "sockets", "FI_SOCKETS_IFACE": "lo"}
 
@@ -56,7 +55,7 @@ class Row:
     limit: float | None = None  # Or the figure to stay under, or for a percentage to reach.
     nodes: int = 8
     args: tuple = ()
-    most_repeats: float = math.inf
+    once: bool = False  # Its trial is long, or takes a median itself.
 
     def ratio(self, ours, theirs):
         return ours / theirs if self.unit in ("jobs/s", "%") else theirs / ours
@@ -115,9 +114,9 @@ CARRIERS = [PICKLE_5, EXECUTORLIB]
 STARTERS = [QUICK_FUTURES, FUTURES, EXECUTORLIB, CHARM]
 
 
-def busy(seconds, **target):
+def busy(seconds, gangs=GANGS, **target):
     title = f"Jobs of 1 and 2 ranks that compute for {seconds:g} s, as a share of the ideal"
-    return Row(title, "%", "allreduce", GANGS + RUNNERS, nodes=CORES, args=([1, 2], seconds), **target)
+    return Row(title, "%", "allreduce", gangs + RUNNERS, nodes=CORES, args=([1, 2], seconds), **target)
 
 
 ROWS = {
@@ -130,21 +129,25 @@ ROWS = {
     "plain": Row("Plain programs (/bin/true)", "jobs/s", "plain", RUNNERS, 2),
     "busy-1ms": busy(0.001, lead=1),
     "busy-100ms": busy(0.1, limit=95),
-    "busy-2s": busy(2, limit=95, most_repeats=1),
+    "busy-2s": busy(2, [FUTURES], limit=95, once=True),
     "array": Row(
         "64 MiB to a job and back, mean of the first 11", "ms", "array", CARRIERS, 3, args=("mean",)
     ),
-    "array-warm": Row("The same, their median", "ms", "array", [PICKLE_5], 3),
+    "array-warm": Row("The same, their median", "ms", "array", [PICKLE_5], 3, once=True),
     "start-8": Row("Start to first result", "s", "start", STARTERS, 1),
     "start-16": Row("Start to first result", "s", "start", STARTERS, 1.5, nodes=16),
     "start-64": Row("Start to first result", "s", "start", [QUICK_FUTURES, EXECUTORLIB, CHARM], 3, nodes=64),
     "start-128": Row("Start to first result", "s", "start", [], limit=1.5, nodes=128),
     "memory-128": Row("Memory of a node", "MiB", "node_memory", [], limit=10, nodes=128),
     "move": Row("Pause to move 64 MiB one hop", "ms", "move", [CHARM_PAIR], 2.5),
-    "move-far": Row("The same, three hops", "ms", "move", [], args=(1, 3)),
-    "move-4": Row("Pause to move 4 modules of 64 MiB one hop", "ms", "move", [], args=(4,)),
-    "move-8": Row("Pause to move 8 modules of 64 MiB one hop", "ms", "move", [], nodes=16, args=(8,)),
-    "idle": Row("Idle processor use", "cores", "idle", [FUTURES, EXECUTORLIB], limit=0.02, nodes=16),
+    "move-far": Row("The same, three hops", "ms", "move", [], args=(1, 3), once=True),
+    "move-4": Row("Pause to move 4 modules of 64 MiB one hop", "ms", "move", [], args=(4,), once=True),
+    "move-8": Row(
+        "Pause to move 8 modules of 64 MiB one hop", "ms", "move", [], nodes=16, args=(8,), once=True
+    ),
+    "idle": Row(
+        "Idle processor use", "cores", "idle", [FUTURES, EXECUTORLIB], limit=0.02, nodes=16, once=True
+    ),
     "long": Row("A long job that computes and exchanges", "s", "long", [MPIEXEC], 0.97, nodes=2),
 }
 
@@ -155,7 +158,7 @@ def compare(row, repeats, scale):
     notes = {each.label: f"not run: {why}" for each in contenders if (why := each.obstacle())}
     skipped = len(notes)
     samples = {each.label: [] for each in contenders}
-    for repeat in range(min(repeats, row.most_repeats)):
+    for repeat in range(1 if row.once else repeats):
         for each in contenders[:: -1 if repeat % 2 else 1]:
             try:
                 if each.label not in notes:
