@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import chain
 
 import pytest
 
@@ -44,18 +45,21 @@ def machine(request, tmp_path_factory):
 
 @pytest.fixture
 def launch(machine, monkeypatch):
-    def launch(cpus_by_node):
+    def launch(cpus_by_node, same_agent=False):
+        if not same_agent:
+            agents.append([])
+            monkeypatch.setattr(members, "_reservations", agents[-1])
         seats = [Seat("here", cpus) for cpus in (sorted(machine[1]), *cpus_by_node)]
         network = parse_network("hypercube", len(cpus_by_node))
-        roster = Roster(network, members.gather_members(Meeting(), seats), 0)
+        roster = Roster(network, members.gather_members(Meeting(), seats, "here"), 0)
         return roster, [roster.member(node).cpus for node in network.nodes]
 
     monkeypatch.setattr(hardware, "locate", lambda cpus: {cpu: machine[1][cpu] for cpu in cpus})
-    monkeypatch.setattr(members, "_reservations", [])
+    agents = []  # The reservations of each.
     monkeypatch.setattr(hardware, "reserve", lambda cpus, real=hardware.reserve: real([*cpus, salt]))
     salt = random.SystemRandom().getrandbits(60)  # Other tests, and real cubes, may be running.
     yield launch
-    for reservation in members._reservations:
+    for reservation in chain(*agents):
         reservation.close()
 
 
@@ -94,6 +98,13 @@ def test_a_smaller_cube_and_a_second_one_are_left_to_the_kernel(machine, launch)
     assert launch([every] * (cores // 2))[1] == [every] * (cores // 2)
     assert every not in launch([every] * cores)[1]
     assert launch([every] * cores)[1] == [every] * cores
+
+
+def test_a_cube_that_starts_its_ranks_again_binds_them_again(machine, launch):
+    cores, every = machine[0], sorted(machine[1])
+    first = launch([every] * cores)[1]
+    assert every not in first
+    assert launch([every] * cores, same_agent=True)[1] == first
 
 
 def test_a_machine_that_describes_nothing_is_one_domain(tmp_path):
