@@ -44,6 +44,7 @@ from hcrt.wire.control import (
     OutputReceipt,
     Probed,
     Quit,
+    Report,
     Want,
 )
 from hcrt.wire.loop import Callback, Loop, Timer
@@ -285,7 +286,9 @@ class Host:
         match event:
             case ModuleMessage():
                 self._receipts.holders.add(node)
-                if blobs:
+                if blobs and isinstance(event, Report):
+                    self._receipts.large.add(event.crew)
+                elif blobs:
                     self._receipts.is_due = True
                 self._step(core.FromNode(node, event, blobs))
             case Beat() | FaultView():
@@ -312,6 +315,7 @@ class Host:
                         self._send(node, batch)
                 case core.DropArguments():
                     calls.drop_arguments(command.crew)
+                    self._receipts.released(command.crew)
                 case core.Send():
                     for node in command.nodes:
                         self._send(node, command.message, command.blobs)

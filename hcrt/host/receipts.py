@@ -19,7 +19,8 @@ class Receipts:
         self, loop: Loop, life: LifeCycle, recorder: Recorder, listener: Listener, send: ToNode
     ) -> None:
         self.holders: set[int] = set()  # The nodes that may keep something.
-        self.is_due = False  # Set it for a large result, whose memory a worker wants to use again.
+        self.is_due = False
+        self.large: set[int] = set()  # The crews whose runs have sent a large result.
         self._life = life
         self._recorder = recorder
         self._listener = listener
@@ -33,6 +34,12 @@ class Receipts:
     @property
     def is_idle(self) -> bool:
         return not (self._is_waiting or self.is_due)
+
+    def released(self, crew: int) -> None:
+        """A run has ended. If its results are large, its workers want to use their memory again at once."""
+        if crew in self.large:
+            self.large.remove(crew)
+            self.is_due = True
 
     def logged(self, node: int, receipt: OutputReceipt, size: int) -> None:
         if receipt.serial or (node, receipt.crew) not in self._outputs:
