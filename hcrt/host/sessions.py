@@ -129,6 +129,7 @@ class Listener:
         self.sessions: set[Session] = set()
         self.owed: set[Session] = set()  # Those with something to be sent once the journal is written.
         self._socket = sock  # The agent's, so that clients can connect while one host follows another.
+        sock.listen(socket.SOMAXCONN)  # SO_PEERCRED then names this process to clients, and not the agent.
         loop.watch(self._socket.fileno(), self._accept)
 
     def flush(self, when_written: Callable[[Callback], object]) -> None:
