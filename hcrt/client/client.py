@@ -306,11 +306,11 @@ class Client:
             self._acknowledged, self._echoed = self._endings, 0
 
     def _keep(self, value: Payload, blobs: Sequence[Blob]) -> Pickled:
-        """The inputs of a large graph could use up the descriptors."""
+        """The inputs of a large graph could use up the descriptors, most of which are needed for results."""
         if isinstance(value, bytes):
             return value
         blob = blobs[value]
-        return (self._budget.is_scarce(blob.fd) and self._spill.write(blob)) or blob
+        return (self._budget.is_scarce(blob.fd, 0.25) and self._spill.write(blob)) or blob
 
     def _echo(self, printed: Printed) -> None:
         self._echoed += len(printed.lines)

@@ -19,6 +19,6 @@ class Budget:
         """Return what pickles count for: their bytes, or more if descriptors would run out first."""
         return max(size, blobs * self._per_blob)
 
-    def is_scarce(self, fd: int) -> bool:
-        """Return whether half of all descriptors were in use when this one was opened."""
-        return fd > self._descriptors // 2
+    def is_scarce(self, fd: int, share: float = 0.5) -> bool:
+        """Return whether this share of all descriptors was in use when this one was opened."""
+        return fd > self._descriptors * share
