@@ -297,4 +297,4 @@ class Agent:
             time.sleep(0.001)
         if self._rendezvous.is_open and not self._leader:
             with contextlib.suppress(OSError):  # Nobody need wait for this agent now.
-                self._rendezvous.remove("alive", 0, self._rendezvous.own)
+                self._rendezvous.withdraw()

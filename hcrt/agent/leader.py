@@ -76,6 +76,7 @@ class Leader:
             called = time.monotonic()
             if not wait(lambda: self._have_answered(time.monotonic() - called)):
                 return None
+        answered = set(self._members)
         self._choose_members()
         seats = [seat for machine, own in self.wanted.items() if machine in self.machines for seat in own]
         if self.missing:
@@ -90,6 +91,10 @@ class Leader:
         self.agenda = Agenda(settings, seats, generation, old.env, agents)
         if folder.is_open:
             self.publish()
+            # Those that are left out must have killed their workers before those jobs run again.
+            left_out, deadline = answered - self._members, time.monotonic() + settings.silence / 2
+            if not wait(lambda: self._have_ended(left_out) or time.monotonic() > deadline):
+                return None
         return self.agenda
 
     def publish(self) -> None:
@@ -107,6 +112,9 @@ class Leader:
             if not self._has_answered(agent) and (waited > silence or folder.silence(agent) > silence):
                 folder.remove("new", 0, agent)
         return all(map(self._has_answered, (*self._members, *self.newcomers(self.wanted).values())))
+
+    def _have_ended(self, agents: set[str]) -> bool:
+        return not any(self._folder.has("alive", 0, agent) for agent in agents)
 
     def _has_answered(self, agent: str) -> bool:
         return self._folder.has("here", self._number, agent)

@@ -63,6 +63,11 @@ class Rendezvous:
                     probe.bind(_address_of(agent))
                     self.remove("alive", 0, agent)
 
+    def withdraw(self) -> None:
+        """Show that this agent has ended, with all its workers."""
+        self.is_over = True
+        self.remove("alive", 0, self.own)
+
     def let_go(self) -> None:
         """For the process that has forked the agent."""
         self._presence.close()
@@ -117,7 +122,7 @@ class Rendezvous:
                 time.sleep(_URGENT_POLL_PERIOD if self.is_urgent else min(_POLL_PERIOD, touch_period))
                 with contextlib.suppress(OSError):
                     self.poll()
-                    if time.monotonic() - self.reached >= touch_period:
+                    if time.monotonic() - self.reached >= touch_period and not self.is_over:
                         self._touch()
                         self.reached = time.monotonic()
                 if self.is_urgent or self.is_over or self.names != known:

@@ -59,6 +59,13 @@ def check_finished_from_checkpoints(shell, jobs):
     assert sum(row["result"] > 0 for row in rows[1:]) == jobs
 
 
+def lose_the_first_machine(shell, machines, run):
+    run.send_signal(signal.SIGSTOP)  # It counts as being there, and must not see the others go.
+    machines["alpha"].crash()
+    run.kill()
+    until(lambda: not RunDirectory(shell.path / "run").is_active())
+
+
 def check_nothing_is_left(*machines):
     until(lambda: not any(machine.processes() for machine in machines))
     assert [file for machine in machines for file in machine.shared_memory()] == []
@@ -75,9 +82,7 @@ def test_a_run_goes_on_without_a_machine_that_is_switched_off(shell, machines, r
 
 def test_after_the_loss_of_the_first_machine_resume_attaches_to_what_still_runs(shell, machines, run):
     survivor = next(node["job"] for node in shell.json("nodes", "--dir", "run") if node["machine"] == "beta")
-    machines["alpha"].crash()
-    run.kill()
-    until(lambda: not RunDirectory(shell.path / "run").is_active())
+    lose_the_first_machine(shell, machines, run)
     resume = "resume", "--dir", "run", "--mpiexec-args", "-hosts alpha:3,beta:1"
     with shell.begin(*resume, env=machines.environment | SILENCE) as process:
         until(lambda: len(journal(Launched, shell.path / "run")) == 2)
@@ -89,9 +94,7 @@ def test_after_the_loss_of_the_first_machine_resume_attaches_to_what_still_runs(
 
 
 def test_a_resume_without_a_machine_ends_what_still_runs_there(shell, machines, run):
-    machines["alpha"].crash()
-    run.kill()
-    until(lambda: not RunDirectory(shell.path / "run").is_active())
+    lose_the_first_machine(shell, machines, run)
     with shell.begin("resume", "--dir", "run", "-n", "3", env=SILENCE) as process:
         until(lambda: not machines["beta"].processes())
         shell.write("go", "")
@@ -103,7 +106,7 @@ def test_a_resume_without_a_machine_ends_what_still_runs_there(shell, machines, 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_an_agent_that_nobody_comes_for_ends_with_its_workers(shell, machines, run):
-    machines["alpha"].crash()
+    lose_the_first_machine(shell, machines, run)
     psutil.wait_procs(list(map(psutil.Process, machines["beta"].processes())), timeout=110)
     assert not machines["beta"].processes()
 
