@@ -168,7 +168,7 @@ class Cube:
             own = copy.copy(roster)
             own.rank = process.rank
             Node(process, process, own, process.agent_socket(), GENERATION, 1.0, [], {})
-        host, listener = self.processes[HOST], SimpleNamespace(fileno=lambda: "clients")
+        host, listener = self.processes[HOST], SimpleNamespace(fileno=lambda: "clients", listen=int)
         Host(host, host, roster, Settings("run"), recorder, listener, host.agent_socket(), GENERATION, {})
 
     def schedule(self, seconds, process, timer):

@@ -24,7 +24,7 @@ class Ownership:
         except OSError as error:
             os.close(self.lock)
             raise Refused(f"cannot make a socket in {rundir.path}: {error.strerror}") from None
-        self.listener.listen(4096)
+        self.listener.listen(socket.SOMAXCONN)
 
     def let_go(self) -> None:
         """For the process that has forked the agent."""

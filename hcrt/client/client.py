@@ -24,7 +24,7 @@ from hcrt.client.backlog import Backlog, Pickled
 from hcrt.client.connection import LOST, open_channel, own_job, submitter
 from hcrt.client.endings import conclude
 from hcrt.client.job import Job
-from hcrt.client.ledger import BUNDLE, Ledger, Question, Submission
+from hcrt.client.ledger import BUNDLE, Inquiry, Ledger, Submission
 from hcrt.client.output import JobLogs
 from hcrt.client.spill import Spill
 from hcrt.errors import CubeLost, Refused
@@ -78,7 +78,7 @@ class Client:
         self._writer = threading.Thread(target=self._write, name="hcrt writer", daemon=True)
         self._reader = threading.Thread(target=self._read, name="hcrt reader", daemon=True)
         self._errands = threading.Thread(target=self._do_chores, name="hcrt callbacks", daemon=True)
-        self._post(Question(Hello(self._id), (), Future()))
+        self._post(Inquiry(Hello(self._id), (), Future()))
         for thread in (self._writer, self._reader, self._errands):
             thread.start()
 
@@ -120,7 +120,7 @@ class Client:
 
     def ask_later(self, request: Request, blobs: Sequence[Blob] = ()) -> Future[Any]:
         answer: Future[Any] = Future()
-        self._post(Question(request, blobs, answer))
+        self._post(Inquiry(request, blobs, answer))
         return answer
 
     def catch_up(self) -> None:
@@ -171,9 +171,9 @@ class Client:
 
     def _tell(self, request: Request) -> None:
         with contextlib.suppress(CubeLost):
-            self._post(Question(request, (), None))
+            self._post(Inquiry(request, (), None))
 
-    def _post(self, question: Question) -> None:
+    def _post(self, question: Inquiry) -> None:
         with self._lock:
             if self._lost:
                 raise CubeLost(self._lost)
@@ -266,7 +266,7 @@ class Client:
             self._on_answer(self._ledger.asked.pop(answer.ticket), answer)
         return answer
 
-    def _on_answer(self, question: Question, answer: Reply | Refusal) -> None:
+    def _on_answer(self, question: Inquiry, answer: Reply | Refusal) -> None:
         assert question.answer
         if isinstance(answer, Refusal):
             question.answer.set_exception(Refused(answer.message))

@@ -29,7 +29,7 @@ class Submission(NamedTuple):
         return new
 
 
-class Question(NamedTuple):
+class Inquiry(NamedTuple):
     request: Request
     blobs: Sequence[Blob]
     answer: Future[Any] | None
@@ -38,8 +38,8 @@ class Question(NamedTuple):
 class Ledger:
     def __init__(self, parent: int, backlog: Backlog) -> None:
         """`parent` is the job that the client is part of, and `backlog` is for jobs that have none."""
-        self.outbox: deque[Submission | Question] = deque()
-        self.asked: dict[int, Question] = {}  # By ticket, as is the next.
+        self.outbox: deque[Submission | Inquiry] = deque()
+        self.asked: dict[int, Inquiry] = {}  # By ticket, as is the next.
         self.sent: dict[int, list[Job[Any]]] = {}
         self.accepted: dict[int, Job[Any]] = {}  # By id.
         self.shares: dict[int, Sequence[Blob]] = {}
@@ -71,7 +71,7 @@ class Ledger:
 
     def begin_again(self, ids: deque[int]) -> None:
         """Queue all that a new host must hear. The last one gave these ids to jobs, without saying so."""
-        unanswered: list[Submission | Question] = []
+        unanswered: list[Submission | Inquiry] = []
         for ticket in sorted(self.sent.keys() | self.asked.keys()):
             if (question := self.asked.pop(ticket, None)) and not isinstance(question.request, Hello):
                 unanswered.append(question)
@@ -81,13 +81,13 @@ class Ledger:
                 else:
                     unanswered.append(job.submission)
                     (job.backlog or self._backlog).remove_call(job)
-        shares = [Question(Share(share), blobs, Future()) for share, blobs in self.shares.items()]
+        shares = [Inquiry(Share(share), blobs, Future()) for share, blobs in self.shares.items()]
         waiting = [item for item in self.outbox if isinstance(item, Submission) or item.answer]
         self.outbox = deque([*shares, *self._follow_all(), *unanswered, *waiting])
         self._tickets, self._told_around = 1, None  # The new host has had a `Hello`.
 
     def open_futures(self) -> list[Future[Any]]:
-        questions = *self.asked.values(), *(item for item in self.outbox if isinstance(item, Question))
+        questions = *self.asked.values(), *(item for item in self.outbox if isinstance(item, Inquiry))
         return [*self.unfinished(), *(question.answer for question in questions if question.answer)]
 
     def clear(self) -> None:
@@ -112,12 +112,12 @@ class Ledger:
             item.job.submission = item
         return request, blobs
 
-    def _follow_all(self) -> Iterator[Question]:
+    def _follow_all(self) -> Iterator[Inquiry]:
         jobs = list(self.accepted.values())
         for start in range(0, len(jobs), BUNDLE):
             blobs: list[Blob] = []
             bundle = {job.number: job.submission.pack(blobs) for job in jobs[start : start + BUNDLE]}
-            yield Question(Follow(bundle, start + BUNDLE >= len(jobs)), blobs, None)
+            yield Inquiry(Follow(bundle, start + BUNDLE >= len(jobs)), blobs, None)
 
 
 def _enclose(pickle: Pickled, blobs: list[Blob]) -> Payload | OnDisk:
