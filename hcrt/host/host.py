@@ -354,12 +354,14 @@ class Host:
         self._receipts.logged(output.node, receipt, size)
 
     def _rebase_logs(self) -> None:
-        """A crew that a job has moved to must learn how many lines the last one has left in the log."""
+        """The nodes that a job has moved to must learn how many of its lines are in the log."""
         for run in self._life.runs.values():
             if run.job and run.job.migrations:
                 for node, rank in run.crew.present.items():
                     lines = self._output.lines(run.job.id, rank)
-                    self._receipts.logged(node, OutputReceipt(run.crew.id, 0, run.job.id, lines), 0)
+                    self._receipts.logged(
+                        node, OutputReceipt(run.crew.id, run.crew.printed[rank], run.job.id, lines), 0
+                    )
 
     def _made_folder(self, command: core.MakePartsFolder, path: Path | None) -> None:
         self._step(core.PartsFolderMade(command, path))

@@ -42,8 +42,7 @@ class Receipts:
             self.is_due = True
 
     def logged(self, node: int, receipt: OutputReceipt, size: int) -> None:
-        if receipt.serial or (node, receipt.crew) not in self._outputs:
-            self._outputs[node, receipt.crew] = receipt
+        self._outputs[node, receipt.crew] = receipt
         self._size += size
         self.is_due |= self._size >= LARGE
 

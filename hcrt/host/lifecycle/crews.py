@@ -51,6 +51,7 @@ class Crew:
         self.terminated = False
         self.present = {node: rank for rank, node in enumerate(nodes)}  # The workers that have not gone.
         self.at_barrier: dict[int, dict[str, str]] = {}  # What the ranks at the PMI barrier have put.
+        self.printed: Counter[int] = Counter()  # By rank, the serial of its latest `Output`.
         self.barrier = 0  # The number of that barrier.
         self.unanswered: Counter[int] = Counter()  # The `Recall`s of each node that owes an answer.
         self.is_detached = False
@@ -198,6 +199,7 @@ class Crews:
                 elif message.recalled:
                     del crew.unanswered[node]
             case Output() if message.job:
+                crew.printed[rank] = message.serial
                 self._core.commands.append(
                     AppendLog(message.job, message.lines, node, crew.id, rank, message.serial)
                 )

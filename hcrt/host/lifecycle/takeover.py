@@ -171,7 +171,7 @@ class Takeover:
         crew = self._crews.inherit(number, nodes or [node for node, _ in live.values()])
         crew.present = {}
         for rank, (node, transcript) in live.items():
-            known = self._inheritance.nodes
+            known, crew.printed[rank] = self._inheritance.nodes, transcript.serial
             own = node, *(known[place] for place in transcript.own[1:] if place in known)
             command: ModuleMessage = Attach(number, transcript.move, rank, own, nodes or own)
             if crew.present.setdefault(node, rank) != rank:  # It was caught halfway through a move.

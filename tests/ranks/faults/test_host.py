@@ -219,3 +219,13 @@ def test_a_job_that_waits_to_start_as_its_host_dies_starts_once():
         until(lambda: len(journal(Started)) == 2)
         Path("pipe").write_text("once\n")
         assert job.result(TIMEOUT).stdout == "once\n" and record(cube, job)["attempts"] == 1
+
+
+def test_what_a_job_has_printed_before_a_move_is_logged_once():
+    with doomed_cube(2) as cube:
+        job = cube.run(["sh", "-c", "echo once; until [ -e go ]; do sleep 0.01; done"])
+        until(Path("run/logs/1.log").exists)
+        cube.migrate(job)
+        cube.resize(3)
+        Path("go").touch()
+        assert job.result(TIMEOUT).stdout == "once\n"
