@@ -19,6 +19,11 @@ from tests.helpers.program import TIMEOUT, Shell, finish, until
 from tests.helpers.steady import Load
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))]
+STUBBORN = [
+    "sh",
+    "-c",
+    "trap 'touch told-$HCRT_JOB' TERM; touch ready-$HCRT_JOB; until [ -e go ]; do sleep 0.01; done",
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -94,12 +99,11 @@ def test_echoed_output_comes_once(capfd):
 
 
 def test_a_time_limit_a_cancel_and_a_drained_node_hold_under_the_next_host():
-    stubborn = ["sh", "-c", "trap 'touch told-$HCRT_JOB' TERM; until [ -e go ]; do sleep 0.01; done"]
     with doomed_cube(3) as cube:
         cube.drain(last := cube.nodes()[-1]["address"])
-        late = cube.options(timeout=0.3, grace=TIMEOUT).run(stubborn)
-        cancelled = cube.options(grace=TIMEOUT).run(stubborn)
-        until(lambda: os.path.exists("told-1"))
+        late = cube.options(timeout=1, grace=TIMEOUT).run(STUBBORN)
+        cancelled = cube.options(grace=TIMEOUT).run(STUBBORN)
+        until(lambda: os.path.exists("told-1") and os.path.exists("ready-2"))
         cancelled.kill()
         until(lambda: os.path.exists("told-2"))
         waiting = cube.submit(os.path.exists, "go")
@@ -153,13 +157,11 @@ def test_a_job_file_and_those_who_wait_for_it_outlive_the_host(folder):
 
 def test_a_stop_that_the_host_does_not_live_to_finish_is_finished_by_the_next():
     with doomed_cube(1) as cube:
-        job = cube.options(grace=TIMEOUT).run(
-            ["sh", "-c", "trap 'touch told' TERM; until [ -e go ]; do sleep 0.01; done"]
-        )
-        running(cube, job)
+        job = cube.options(grace=TIMEOUT).run(STUBBORN)
+        until(lambda: os.path.exists("ready-1"))
         host = host_of(cube)
         host.terminate()
-        until(lambda: os.path.exists("told"))
+        until(lambda: os.path.exists("told-1"))
         host.kill()
         until(lambda: len(journal(Launched)) == 2)
         Path("go").touch()
