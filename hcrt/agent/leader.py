@@ -54,10 +54,8 @@ class Leader:
 
     def newcomers(self, machines: Collection[str]) -> dict[str, str]:
         """Return an agent that has asked to join for each of these machines that has one, and no member."""
-        found, present = (
-            {machine_of(agent): agent for _, agent in sorted(self._folder.find("new"))},
-            self.machines,
-        )
+        found = {machine_of(agent): agent for _, agent in sorted(self._folder.find("new"))}
+        present = self.machines
         return {name: found[name] for name in machines if name in found and name not in present}
 
     def turn_away_newcomers(self, expected: Collection[str]) -> None:

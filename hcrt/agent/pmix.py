@@ -3,7 +3,6 @@
 Until a rank calls, that is only a listening socket, which costs other programs next to nothing.
 """
 
-import contextlib
 import gc
 import os
 import shutil
@@ -15,6 +14,7 @@ from typing import NoReturn
 from hcrt.agent.libpmix import SERVER_NAME
 from hcrt.agent.pmi import aborted, unsupported
 from hcrt.agent.pmix_server import FenceData, PmixServer, PmixWorld, RankEvent, ServerFailed
+from hcrt.wire import system
 from hcrt.wire.channel import Channel, LoopChannel
 from hcrt.wire.control import BarrierIn, Failed, Joined, ModuleMessage
 from hcrt.wire.loop import Loop
@@ -118,15 +118,7 @@ class PmixService:
             os.setpgid(0, 0)  # A launcher that kills the agent's group leaves it to clean up.
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            for fd in {*map(int, os.listdir("/proc/self/fd"))} - {
-                0,
-                1,
-                2,
-                agent.fileno(),
-                self._listener.fileno(),
-            }:
-                with contextlib.suppress(OSError):  # One was the listing's own.
-                    os.close(fd)
+            system.close_all_but({agent.fileno(), self._listener.fileno()})
             # The server surveys the hardware for the ranks, and finds its plugins where they do.
             os.environ.update(item for item in self._env.items() if item[0].startswith(("HWLOC_", "PMIX_")))
             pids = (pid for rank in self._ranks for pid in self._pids(rank))

@@ -68,12 +68,6 @@ class Loop:
             signal.signal(number, lambda *_: None)
         self.watch(signals, read)
 
-    def disown(self) -> None:
-        """In a forked child: close all that the parent's loop watches, and leave that loop as it is."""
-        for fd in (*self._watchers, signal.set_wakeup_fd(-1)):
-            os.close(fd)
-        self._epoll.close()
-
     def after(self, seconds: float, callback: Callback) -> Timer:
         if len(self._timers) > self._sweep_at:  # Cancelled time limits would pile up for hours.
             self._timers[:] = [entry for entry in self._timers if entry[2].callback]

@@ -217,7 +217,7 @@ class Takeover:
         for job in self._printing(unit):
             for transcript in unit.transcripts:
                 again = sum(each.lines.count(b"\n") for each in transcript.outputs if each.job == job)
-                before = self._logged.pop((unit.order.run, job, transcript.rank), 0)
+                before = self._logged.get((unit.order.run, job, transcript.rank), 0)
                 if again or before:
                     self._core.commands.append(RewindLog(job, transcript.rank, before, again))
                 self._logged[unit.order.run, job, transcript.rank] = before + again
