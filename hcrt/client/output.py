@@ -1,6 +1,7 @@
 """Jobs' output in the client. It is echoed as it comes, and a result's is parsed only on demand."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -29,13 +30,11 @@ class JobLog:
         self._data = data
 
     def text(self, stream: logs.Stream, rank: int | None = None) -> str:
-        """Return what the last attempt wrote, on one rank or on all."""
+        """Return the job's output, on one rank or on all."""
         text = bytearray()
-        for chunk in self._chunks():
-            for run in logs.runs(chunk):
-                if run.stream == "h" and b"\nqueued again" in b"\n" + run.text:
-                    text.clear()
-                elif run.stream == stream and rank in (None, run.rank):
+        for span in logs.output_spans(self._chunks(0, len(self._data))):
+            for run in itertools.chain.from_iterable(map(logs.runs, self._chunks(*span))):
+                if run.stream == stream and rank in (None, run.rank):
                     text += run.text
         return text.decode(errors="replace")
 
@@ -44,10 +43,10 @@ class JobLog:
         data = self._read(start, _TAIL)
         return data.partition(b"\n")[2] if start else data
 
-    def _chunks(self) -> Iterator[bytes]:
+    def _chunks(self, start: int, end: int) -> Iterator[bytes]:
         rest = b""
-        for start in range(0, len(self._data), _CHUNK):
-            lines, newline, rest = (rest + self._read(start, _CHUNK)).rpartition(b"\n")
+        for at in range(start, end, _CHUNK):
+            lines, newline, rest = (rest + self._read(at, min(_CHUNK, end - at))).rpartition(b"\n")
             yield lines + newline
 
     def _read(self, start: int, size: int) -> bytes:

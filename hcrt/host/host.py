@@ -31,6 +31,7 @@ from hcrt.schedule.records import Alive, Call, Ended, Launched, Requeued, Site
 from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.store import logs
+from hcrt.store.checkpoints import WholeCheckpoint
 from hcrt.wire.agent import READY, Generation, Leave, RankDown, Resized, Silent, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.budget import Budget
@@ -59,6 +60,7 @@ _CHECKPOINT_TIMEOUT, _CREW_TIMEOUT = 20.0, 5.0
 _ALIVE_PERIOD, _ALIVE_SHARE = 1.0, 0.01
 _MOST_UNWRITTEN = 64 << 20  # With more than this waiting for the disk, no job starts.
 _NO_RESUMING = ("done", "cancelled")
+_NO_CHECKPOINT = WholeCheckpoint()
 
 _log = logging.getLogger(__name__)
 
@@ -212,8 +214,9 @@ class Host:
         for job in copying:  # Nothing tells how far the last host got with these files, but the log has all.
             if job.ended is not None or self._scheduler.grant_of(job.id):
                 log = self._recorder.read_log(job.id)
-                self._files.begin(job, resumes=False)
-                self._files.copy(job.id, logs.last_attempt(log) if job.checkpoint is None else log)
+                self._files.begin(job)
+                for start, end in logs.output_spans([log]):
+                    self._files.copy(job.id, log[start:end])
 
     def _make_way(self) -> None:
         """Let every command and receipt reach its node, before the cube is resized."""
@@ -331,10 +334,13 @@ class Host:
                     recorder.store_result(command.job, command.value, command.rank, is_call)
                 case core.AppendRemark():
                     self._output.begin_again(command.job, command.text, self._requests.follower(command.job))
+                case core.ExpectCheckpoint():
+                    recorder.expect_checkpoint(command.job)
                 case core.MakePartsFolder():
                     recorder.make_parts_folder(command.job, partial(self._made_folder, command))
                 case core.WriteCheckpoint():
-                    recorder.write_checkpoint(command.job, command.states, partial(self._written, command))
+                    copies, done = self._files.sizes(command.job), partial(self._written, command)
+                    recorder.write_checkpoint(command.job, command.states, copies, done)
                 case core.MoveEnded():
                     self._admin.move_ended(command.move, command.why)
                     self._rebase_logs()
@@ -387,11 +393,11 @@ class Host:
                 if isinstance(command, Start):
                     grant, job = command.grant, self._run_state.jobs[command.grant.jobs[0]]
                     if grant.jobs[-1] > self._journalled:  # A later host would not know whose work it was.
-                        self._recorder.when_written(partial(self._start, grant, job, ()))
+                        self._recorder.when_written(partial(self._start, grant, job))
                     elif self._recorder.has_checkpoint(job):
                         self._recorder.read_checkpoint(job.id, partial(self._start, grant, job))
                     else:
-                        self._start(grant, job, ())
+                        self._start(grant, job)
                 else:
                     self._step(command)
         if self._scheduler.has_given_up:
@@ -405,15 +411,17 @@ class Host:
         if self._receipts.is_due:
             self._receipts.issue()
 
-    def _start(self, grant: Grant, job: JobEntry, checkpoint: Sequence[Blob]) -> None:
+    def _start(self, grant: Grant, job: JobEntry, checkpoint: WholeCheckpoint = _NO_CHECKPOINT) -> None:
         if (
             self._stopping or self._is_leaving or grant.jobs[:1] != [job.id]
         ):  # It has had to wait for the disk.
             self._scheduler.release(time.time(), grant.id)
             return
         if job.options.stdout or job.options.stderr:
-            self._files.begin(job, resumes=bool(checkpoint))
-        self._step(core.Granted(grant, checkpoint))
+            self._files.begin(job, checkpoint.printed if checkpoint.states else None)
+        self._step(core.Granted(grant, checkpoint.states))
+        if size := checkpoint.printed.get("log"):
+            self._recorder.remark(job.id, logs.GOES_ON.format(size))
 
     def _check_files(self, job: JobEntry) -> str:
         return self._output.fault(job.id) or self._files.check(job)

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from math import inf
 
 from hcrt.schedule.state import JobEntry
 from hcrt.store import logs
@@ -14,16 +15,22 @@ class NamedFiles:
         self.copies: dict[int, dict[str, str]] = {}  # By job, the path that each stream goes to.
         self._faults: dict[int, str] = {}
 
-    def begin(self, job: JobEntry, resumes: bool) -> None:
-        """Empty a job's copies as an attempt begins, unless it goes on from a checkpoint."""
+    def begin(self, job: JobEntry, sizes: Mapping[str, int] | None = None) -> None:
+        """Empty a job's copies as an attempt begins, or cut them to the `sizes` of its checkpoint."""
         self.forget(job.id)
         names = {"o": job.options.stdout, "e": job.options.stderr}
         folder = self._folder_of(job)
         self.copies[job.id] = {stream: os.path.join(folder, name) for stream, name in names.items() if name}
-        for path in self.copies[job.id].values():
+        for stream, path in self.copies[job.id].items():
             with contextlib.suppress(OSError):  # Opening the file tells the cause.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._write(job.id, path, "ab" if resumes else "wb", b"")
+                if sizes and os.path.getsize(path) > sizes.get(stream, inf):
+                    os.truncate(path, sizes[stream])
+            self._write(job.id, path, "wb" if sizes is None else "ab", b"")
+
+    def sizes(self, job: int) -> dict[str, int]:
+        paths = self.copies.get(job, {})
+        return {stream: os.path.getsize(path) for stream, path in paths.items() if os.path.isfile(path)}
 
     def copy(self, job: int, lines: bytes) -> None:
         """Add these lines of a job's log to its copies."""

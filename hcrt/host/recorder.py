@@ -41,7 +41,7 @@ class _Round:
     def __init__(self) -> None:
         self.logs: defaultdict[int, list[bytes]] = defaultdict(list)
         self.printed: set[int] = set()  # The other jobs in `logs` have only remarks, which start no log.
-        self.files: list[Callback] = []  # Each writes or deletes one.
+        self.files: list[Callback] = []  # Each writes, measures or deletes one, once the logs are written.
         self.records: list[Record] = []
         self.size = 0
         self.callbacks: list[Callback] = []
@@ -142,15 +142,18 @@ class Recorder:
     def has_checkpoint(self, job: JobEntry) -> bool:
         return job.id in self._checkpointed and job.checkpoint is not None
 
-    def read_checkpoint(self, job: int, done: Callable[[Sequence[Blob]], object]) -> None:
+    def read_checkpoint(self, job: int, done: Callable[[checkpoints.WholeCheckpoint], object]) -> None:
         reading = self._checkpointer.submit(checkpoints.read_newest, self.rundir.checkpoints(job))
-        self._then(reading, lambda _: done(reading.result() or ()))
+        self._then(reading, lambda _: done(reading.result()))
+
+    def expect_checkpoint(self, job: int) -> None:
+        """From now on its workers may keep files in its folder of checkpoints, even if none is written."""
+        self._checkpointed.add(job)
 
     def make_parts_folder(self, job: int, done: Callable[[Path | None], object]) -> None:
         def conclude(making: Future[Path]) -> None:
             done(None if isinstance(making.exception(), OSError) else making.result())
 
-        self._checkpointed.add(job)
         make = partial(checkpoints.make_parts_folder, self.rundir.checkpoints(job))
         # Behind any earlier checkpoint, whose parts it would take for unused.
         self.when_written(lambda: self._then(self._checkpointer.submit(make), conclude))
@@ -159,8 +162,21 @@ class Recorder:
         self,
         job: int,
         states: Sequence[Blob | checkpoints.StatePart],
+        copies: dict[str, int],
         done: Callable[[OSError | None], object],
     ) -> None:
+        """`copies` are the sizes of the job's `stdout` and `stderr` files."""
+        round, log, printed = self._next, self.rundir.log(job), dict(copies)
+        before = len(round.logs.get(job, ()))
+
+        def measure_log() -> None:  # The job runs on, so its round may get later lines too.
+            later = sum(map(len, round.logs.get(job, ())[before:]))
+            printed["log"] = log.stat().st_size - later if log.exists() else 0
+
+        def write() -> None:
+            _sync(log)
+            checkpoints.write(self.rundir.checkpoints(job), states, printed)
+
         def conclude(writing: Future[None]) -> None:
             try:
                 writing.result()
@@ -169,9 +185,9 @@ class Recorder:
             else:
                 done(None)
 
-        self._checkpointed.add(job)
-        write = partial(self._checkpointer.submit, checkpoints.write, self.rundir.checkpoints(job), states)
-        self.when_written(lambda: self._then(write(), conclude))  # Behind any earlier discarding.
+        round.files.append(measure_log)
+        # Behind any earlier discarding.
+        self.when_written(lambda: self._then(self._checkpointer.submit(write), conclude))
 
     def discard_checkpoints(self, job: int) -> None:
         if job in self._checkpointed:

@@ -89,7 +89,7 @@ class UndeliveredMessages:
         self._timer = self._loop.after(_PERIOD, self._review) if self._copies else None
 
     def _resend(self, path: Path, node: int, job: int) -> None:
-        if parts := checkpoints.read_newest(path):
+        if parts := checkpoints.read_newest(path).states:
             self._send(node, msgspec.msgpack.decode(parts[0].view, type=Undelivered), parts[1:])
         elif any(path.glob("*.checkpoint")):  # If there is none, its sender never ended, and sends it again.
             self._blame(Blamed(job, f"its messages in {path} are damaged: run their sender again"))

@@ -29,6 +29,7 @@ from hcrt.wire.control import (
     Prepare,
     Recall,
     Report,
+    Restored,
     Save,
     Saved,
     Terminate,
@@ -226,6 +227,9 @@ class OwnModule(Module):
             case Saved():  # All that it has written must reach the log before its successor writes.
                 self._streams.flush()
                 self._safe_points.saved(event, blobs)
+            case Restored():
+                self._streams.end_repeats()
+                self._uplink.tell(event)
             case _:
                 self._uplink.tell(event)
 

@@ -43,6 +43,9 @@ class _Stream:
         if job != self._job:
             self.flush()
             self._job = job
+        if self._page[slots.REPEATING]:  # Its end is kept, for the code may fail this time.
+            self._unfinished = (self._unfinished + data)[-_READ:]
+            return len(data) or None
         lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
         if newline:
             self.last_lines = (self.last_lines + lines[-_LONGEST_QUOTE:] + newline)[-2 * _LONGEST_QUOTE :]
@@ -61,9 +64,13 @@ class _Stream:
             self.flush()
 
     def flush(self) -> None:
-        if self._unfinished:
+        # A job goes on unharmed after a move that has failed.
+        if self._unfinished and self._page[slots.REPEATING] != slots.IN_MOVE:
             self._send(self._job, self._unfinished)
-            self._unfinished = b""
+        self._unfinished = b""
+
+    def drop_unfinished(self) -> None:
+        self._unfinished = b""
 
     def detach(self) -> StreamState:
         os.close(self.end.release())
@@ -105,6 +112,15 @@ class Streams:
             if stream in self._open:
                 stream.read_all()
             stream.flush()
+
+    def end_repeats(self) -> None:
+        """Drop what the code before the loop has printed for the second time."""
+        if self._page[slots.REPEATING]:
+            for stream in self._open:
+                stream.read_all()
+            for stream in self._both:
+                stream.drop_unfinished()
+            self._page[slots.REPEATING] = 0
 
     def flush_if_returned(self) -> None:
         for stream in self._both:

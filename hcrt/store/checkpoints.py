@@ -1,13 +1,14 @@
 """A job's checkpoints. One file holds or names the state of all its ranks, so it counts whole or not at all.
 
 Ranks on other machines than the host's write their states as *parts*, in a folder that the host has made.
+Workers also keep the earlier content of the job's own files here, which goes with the checkpoints.
 """
 
 import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
@@ -30,12 +31,18 @@ class StatePart(NamedTuple):
     xxh3: str
 
 
+class WholeCheckpoint(NamedTuple):
+    states: Sequence[Blob] = ()  # By rank.
+    printed: Mapping[str, int] = {}
+
+
 class _Contents(msgspec.Struct, omit_defaults=True):
     """The first line. The state of each rank that has no part follows it."""
 
     sizes: list[int]
     xxh3: list[str]
     parts: dict[int, str] = {}  # By rank, relative to the checkpoint's own folder.
+    printed: dict[str, int] = {}  # The sizes that the job's "log" had, and the copies of streams "o" and "e".
 
 
 def make_parts_folder(folder: Path) -> Path:
@@ -55,7 +62,7 @@ def write_part(path: Path, state: Blob) -> str:
     return _digest(state)
 
 
-def write(folder: Path, states: Sequence[Blob | StatePart]) -> None:
+def write(folder: Path, states: Sequence[Blob | StatePart], printed: Mapping[str, int] = {}) -> None:
     make_folder(folder)
     earlier = _files(folder)
     heading = _Contents(
@@ -66,6 +73,7 @@ def write(folder: Path, states: Sequence[Blob | StatePart]) -> None:
             for rank, state in enumerate(states)
             if isinstance(state, StatePart)
         },
+        dict(printed),
     )
     draft = folder / "draft"
     try:
@@ -83,20 +91,20 @@ def write(folder: Path, states: Sequence[Blob | StatePart]) -> None:
     _remove_unused_parts(folder)
 
 
-def read_newest(folder: Path) -> list[Blob] | None:
-    """Return each rank's state from the newest checkpoint that is whole, if any is."""
+def read_newest(folder: Path) -> WholeCheckpoint:
+    """Return the newest checkpoint that is whole, or else one with no states."""
     for path in _files(folder):
         with contextlib.suppress(OSError, *_DAMAGE), path.open("rb") as file:
-            if states := _read(folder, file):
-                return states
-    return None
+            if checkpoint := _read(folder, file):
+                return checkpoint
+    return WholeCheckpoint()
 
 
 def discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _read(folder: Path, file: BufferedReader) -> list[Blob] | None:
+def _read(folder: Path, file: BufferedReader) -> WholeCheckpoint | None:
     heading = _read_heading(file)
     sizes, parts = dict(enumerate(heading.sizes)), {rank: folder / at for rank, at in heading.parts.items()}
     inside = sum(size for rank, size in sizes.items() if rank not in parts)
@@ -108,7 +116,7 @@ def _read(folder: Path, file: BufferedReader) -> list[Blob] | None:
     for rank, state in enumerate(states):
         with parts[rank].open("rb") if rank in parts else contextlib.nullcontext(file) as source:
             source.readinto(state.view)
-    return states if [_digest(state) for state in states] == heading.xxh3 else None
+    return WholeCheckpoint(states, heading.printed) if list(map(_digest, states)) == heading.xxh3 else None
 
 
 def _read_heading(file: BufferedReader) -> _Contents:

@@ -8,13 +8,15 @@ import contextlib
 import mmap
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 Stream = Literal["o", "e", "h"]
 
 NEW_ATTEMPT = b"0h queued again"  # How the remark between two attempts begins.
+GOES_ON = "goes on from a checkpoint, at byte {} of this log"  # The remark that then may follow.
+_ATTEMPTS = re.compile(b"\n(?:%b|0h %b)" % (NEW_ATTEMPT, GOES_ON.format(r"(\d+)").encode()))
 
 _STREAMS: dict[bytes, Stream] = {b"o": "o", b"e": "e", b"h": "h"}
 _LINE = re.compile(rb"^(-?\d+)([oehOEH]) (.*\n)", re.MULTILINE)
@@ -61,9 +63,28 @@ def parse(data: bytes) -> Iterator[Line]:
         yield Line(int(rank), _STREAMS[mark.lower()], text if mark.islower() else text[:-1])
 
 
-def last_attempt(data: bytes) -> bytes:
+def _last_attempt(data: bytes) -> bytes:
     _, found, rest = (b"\n" + data).rpartition(b"\n" + NEW_ATTEMPT)
     return rest.partition(b"\n")[2] if found else data
+
+
+def output_spans(chunks: Iterable[bytes]) -> list[tuple[int, int]]:
+    """Return where a log has the job's output: in the last attempt, and in others up to their checkpoints.
+
+    Each chunk is whole lines.
+    """
+    earlier: list[tuple[int, int]] = []  # As it was when the last attempt began.
+    kept: list[tuple[int, int]] = []
+    start = at = 0
+    for chunk in chunks:
+        for found in _ATTEMPTS.finditer(b"\n" + chunk):
+            if found[1]:
+                kept = [(first, min(last, int(found[1]))) for first, last in earlier if first < int(found[1])]
+            else:
+                earlier, kept = [*kept, (start, at + found.start())], []
+                start = at + found.start()
+        at += len(chunk)
+    return [*kept, (start, at)]
 
 
 def count_lines(log: Path) -> Counter[int]:
@@ -73,23 +94,23 @@ def count_lines(log: Path) -> Counter[int]:
         while chunk := file.read(_CHUNK) + file.readline():
             if torn := len(chunk) - chunk.rfind(b"\n") - 1:
                 file.truncate(file.tell() - torn)
-            if len(lines := last_attempt(chunk)) < len(chunk):
+            if len(lines := _last_attempt(chunk)) < len(chunk):
                 counts.clear()
             counts.update(_RANK.findall(lines, 0, len(lines) - torn))
     return Counter({int(rank): count for rank, count in counts.items()})
 
 
 def last_printed(log: Path) -> bytes:
-    """Return the last line of rank 0's stdout in the last attempt, however much came after it."""
+    """Return the last line of rank 0's stdout in the job's output, however much came after it."""
     if not log.exists() or not log.stat().st_size:
         return b""
     with log.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         text, end = b"", data.rfind(b"\n") + 1
         while end and b"\n" not in text.rstrip():
             start = data.rfind(b"\n", 0, end - 1) + 1
-            if data[start : start + len(NEW_ATTEMPT)] == NEW_ATTEMPT:
-                break
             if data[start : start + 3] in (b"0o ", b"0O "):
                 text = next(parse(data[start:end])).text + text
+            elif data[start : start + 2] == b"0h" and (found := _ATTEMPTS.match(b"\n" + data[start:end])):
+                start = min(int(found[1] or 0), start)
             end = start
     return (text.strip().splitlines() or [b""])[-1].strip()

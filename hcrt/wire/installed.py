@@ -12,9 +12,11 @@ HCRT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def is_installed(path: str) -> bool:
     """Return whether a file is Python's, hcrt's, or one that an installer has put anywhere."""
-    if path.startswith((STANDARD, HCRT, "<frozen")) or "/site-packages/" in path or "/dist-packages/" in path:
-        return True
-    return bool(release_of(path))
+    return path.startswith((STANDARD, HCRT, "<frozen")) or is_in_packages(path) or bool(release_of(path))
+
+
+def is_in_packages(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def release_of(path: str) -> str:

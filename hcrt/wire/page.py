@@ -20,8 +20,10 @@ MEMORY_LEFT = 13  # Bytes that earlier jobs have left in it.
 SAMPLED = (
     14  # Three that the agent writes: a job's SINCE, its peak memory so far, and that of its mapped files.
 )
+REPEATING = 17  # Not 0 while the code before the loop runs again, whose output the job has printed before.
+IN_MOVE, IN_ATTEMPT = 1, 2
 
-SIZE = 136
+SIZE = 144
 
 
 def private_page(job: int) -> memoryview:

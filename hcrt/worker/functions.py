@@ -122,12 +122,13 @@ class Worker:
             self._was_pure = False
             self._unfinished.begin()
             self._process.enter(assignment, cwd)
-            function, args, kwargs = _open(assignment, shares)
-            self._was_pure = purity.is_pure(function, args, kwargs)
-            node.progress = progress = LoopProgress(node, snapshot, self._marker.mark)
-            if "iterate" in getattr(getattr(function, "__code__", None), "co_names", ()):
-                progress.expect_loop()
+            progress = LoopProgress(node, snapshot)  # First, since importing a module may write files.
             try:
+                function, args, kwargs = _open(assignment, shares)
+                self._was_pure = purity.is_pure(function, args, kwargs)
+                progress.begin(self._marker.mark)
+                if not self._was_pure and (sources.may_loop or _mentions_iterate(assignment, function)):
+                    progress.expect_loop()
                 value = function(*args, **kwargs)
             finally:
                 self._was_pure &= not self._process.has_imported
@@ -265,6 +266,13 @@ class Worker:
             return False
         check = leftovers.of(mpi, self._setup.on_one_machine)
         return (pure or not check.has_buffer()) and not (count_communicators and check.is_crowded())
+
+
+def _mentions_iterate(assignment: Assignment, function: object) -> bool:
+    """A small call's pickle holds the code of all the functions that it takes along."""
+    if isinstance(assignment.call, bytes):
+        return b"iterate" in assignment.call
+    return "iterate" in getattr(getattr(function, "__code__", None), "co_names", ())
 
 
 def _open(assignment: Assignment, shares: dict[int, Blob]) -> tuple[Callable[..., Any], Any, Any]:

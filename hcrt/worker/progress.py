@@ -64,29 +64,44 @@ def await_snapshot(node: Link) -> "Snapshot":
 
 
 class LoopProgress:
-    def __init__(self, node: Link, snapshot: "Snapshot | None", mark: Callable[[], generators.Mark]) -> None:
+    def __init__(self, node: Link, snapshot: "Snapshot | None") -> None:
         self._node = node
         self._snapshot = snapshot  # Until the job is back where this was taken.
         self._loops = 0
         self._inside = False
         self._looped_ns = 0
-        self._holding = self._stopped = False
+        self._first_folder = ""  # The working folder, once the job is expected to loop.
+        sources.on_loop = self.expect_loop
+        self._holding = self._stopped = self._has_reported = False
         self._attempt = int(os.environ["HCRT_ATTEMPT"])
-        self._mark = snapshot.heading.mark if snapshot else mark()
         self._mailbox = Mailbox(node, snapshot.heading.mailbox or MailboxState()) if snapshot else None
         if snapshot:
-            generators.rewind(self._mark)
             with self._reentering():
                 self._begin_again(snapshot)
         elif self._attempt > 1 and self._log_path.exists():
-            self._files.start_over(self._attempt, node.setup.size)
+            self._files.activity.start_over(self._attempt, node.setup.size)
+
+    def begin(self, mark: Callable[[], generators.Mark]) -> None:
+        """The job's code is about to be called."""
+        self._node.progress = self
+        self._mark = self._snapshot.heading.mark if self._snapshot else mark()
+        if self._snapshot:
+            generators.rewind(self._mark)
 
     def expect_loop(self) -> None:
         """The job's code mentions `iterate`, so follow its files from now on, and not just from its loop."""
-        self._files.follow()
+        from hcrt.worker.reentry import audit
+
+        if not self._first_folder:
+            self._first_folder = os.getcwd()
+            if "_files" not in vars(self):  # Most short jobs touch no file, and are spared the rest.
+                audit.listen(lambda *event: self._files.activity.notice(*event))
 
     def close(self) -> None:
         """The job's code has returned or raised. If hcrt has made it raise, end the process."""
+        sources.on_loop = None
+        if self._first_folder:
+            sys.modules["hcrt.worker.reentry.audit"].listen(None)
         if "_files" not in vars(self):
             return
         returned = not ((error := sys.exception()) and exit_code(error))
@@ -132,6 +147,7 @@ class LoopProgress:
         last_point = first_point + (_LAST_STEP if steps is None else steps)
         hold_at, next_point = slots.HOLD_AT, slots.NEXT_POINT
         obstacle = recorder.foresee(loop) if self._loops == 1 and not resumed else ""
+        activity = self._files.activity
         with self._inside_loop():
             if not resumed:
                 state = initial.pop()() if callable(initial[0]) else initial.pop()
@@ -140,8 +156,7 @@ class LoopProgress:
             page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
             if self._loops == 1 and not resumed:
                 self._node.send(Pace(self._node.setup.crew, page[slots.JOB], True))
-            if obstacle:
-                self._node.send(Obstacle(self._node.setup.crew, page[slots.JOB], obstacle))
+            self._report(obstacle)
             # `until` was asked before the state was saved, and may be collective or count its calls.
             while point < last_point and (resumed or not (until and until(state))):
                 resumed = False
@@ -150,6 +165,9 @@ class LoopProgress:
                 page[next_point] = point + 1
                 state = step(state, point - first_point)
                 point += 1
+                if activity.has_news:
+                    activity.end_step()
+                    self._report(activity.obstacle)
         recorder.leave(loop, state)
         return state
 
@@ -172,9 +190,13 @@ class LoopProgress:
 
     @cached_property
     def _files(self) -> "JobFiles":
+        from hcrt.worker.reentry import audit
+
+        audit.listen(None)  # The imports open files too.
         from hcrt.worker.reentry.files import JobFiles
 
-        return JobFiles(self._log, self._decline)
+        copies = RunDirectory(self._node.setup.dir).checkpoints(self._node.page[slots.JOB])
+        return JobFiles(self._log, copies, lambda: self._first_folder, self._decline)
 
     @cached_property
     def _recorder(self) -> "LoopRecorder":
@@ -188,7 +210,7 @@ class LoopProgress:
         spared = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         if spared:
             signal.signal(signal.SIGTERM, self._on_sigterm)
-        self._inside = self._files.in_loop = True
+        self._inside = self._files.activity.in_loop = True
         page, entered = self._node.page, time.monotonic_ns()
         page[slots.PRELUDE] = entered - page[slots.SINCE] - self._looped_ns
         try:
@@ -199,12 +221,19 @@ class LoopProgress:
             )
             raise
         finally:
-            self._inside = self._files.in_loop = False
+            self._inside = self._files.activity.in_loop = False
             self._looped_ns += time.monotonic_ns() - entered
             page[slots.LOOP_SINCE] = 0
             page[slots.NEXT_POINT] = self._loops + 1 << STEP_BITS
             if spared and not self._stopped and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _report(self, obstacle: str) -> None:
+        if obstacle and not self._has_reported:
+            self._has_reported = True
+            self._node.send(
+                Obstacle(self._node.setup.crew, self._node.page[slots.JOB], str(Declined(obstacle)))
+            )
 
     def _on_sigterm(self, *_: object) -> None:
         if not self._holding:  # It may be putting files back, and looks for itself.
@@ -226,7 +255,10 @@ class LoopProgress:
             raise Declined(f"was saved under another Python, {heading.python}")
         if heading.is_move and not self._log.become_successor(self._crew):
             raise Declined("came too late")
-        self._files.repeat(heading.files, heading.point, None if heading.is_move else self._attempt)
+        if not heading.is_aware:
+            self._node.page[slots.REPEATING] = slots.IN_MOVE if heading.is_move else slots.IN_ATTEMPT
+        attempt = None if heading.is_move else self._attempt
+        self._files.repeat(heading.files, heading.point, attempt, heading.is_aware)
 
     @contextlib.contextmanager
     def _reentering(self) -> Iterator[None]:

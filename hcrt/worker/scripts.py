@@ -18,7 +18,10 @@ from hcrt.worker.progress import LoopProgress, await_snapshot
 def run(node: link.Link, arguments: list[str]) -> None:
     snapshot = await_snapshot(node) if os.environ["HCRT_RESUMED"] == "1" else None
     node.begin(node.setup.job)
-    node.progress = progress = LoopProgress(node, snapshot, generators.fresh_mark)
+    progress = LoopProgress(node, snapshot)
+    progress.begin(generators.fresh_mark)
+    if sources.may_loop:  # It has been preloaded.
+        progress.expect_loop()
     typed = node.setup.argv  # It lacks the interpreter if that came from the script's first line.
     sys.orig_argv[:] = typed if len(typed) > len(arguments) else [sys.executable, *arguments]
     failure: BaseException | None = None

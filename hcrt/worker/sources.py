@@ -1,4 +1,4 @@
-"""Notices when a source file that has been imported is edited."""
+"""Watches the source files that are imported: whether one is edited, and whether one calls `iterate`."""
 
 import ctypes
 import functools
@@ -26,6 +26,8 @@ _libc = ctypes.CDLL(None)
 
 _stamps: dict[str, Stamp] = {}
 own_imports = 0  # How many modules of the user's own this process has imported.
+may_loop = False  # Whether any module that it has imported seems to call `hcrt.iterate`.
+on_loop: Callable[[], object] | None = None  # It is called before such a module runs.
 
 
 def watch() -> None:
@@ -34,16 +36,20 @@ def watch() -> None:
 
     @part_of_imports
     def get_watched_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        global own_imports
+        global own_imports, may_loop
         path = loader.path
-        if not is_installed(path):
+        if is_own := not is_installed(path):
             own_imports += 1
             remember(path)
-            if _bytecode_is_in_doubt(path):
-                return loader.source_to_code(loader.get_data(path), path)
         elif "." not in fullname and not path.startswith((STANDARD + fullname, HCRT)):
             remember(path)  # An installer replaces every file of a package, so its first stands for all.
-        return get_code(loader, fullname)
+        in_doubt = is_own and _bytecode_is_in_doubt(path)
+        code = loader.source_to_code(loader.get_data(path), path) if in_doubt else get_code(loader, fullname)
+        if code and (is_own or "hcrt" in code.co_names) and {"hcrt", "iterate"}.issubset(names_in(code)):
+            may_loop = True
+            if on_loop:
+                on_loop()
+        return code
 
     SourceFileLoader.get_code = get_watched_code  # type: ignore[method-assign,assignment]
 
@@ -52,6 +58,13 @@ def part_of_imports(function: _Function) -> _Function:
     """Have tracebacks and warnings leave a function out, as they do those of Python's import system."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
+
+
+@functools.lru_cache(4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Return the globals, attributes and modules that code names, with those of the code inside it."""
+    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in names_in(part))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
 def remembered() -> list[str]:

@@ -14,8 +14,10 @@ import dataclasses
 import functools
 import gzip
 import itertools
+import json
 import logging
 import lzma
+import multiprocessing
 import os
 import queue
 import random
@@ -428,6 +430,111 @@ def left_to_the_exit():
 def counter_in_a_file():
     Path("count").write_text("0")
     loop(lambda _, i: Path("count").write_text(str(int(Path("count").read_text()) + i)))
+
+
+def late_counter_in_a_file():
+    """No step has touched the file yet when the job is saved."""
+    if not os.path.exists("count"):
+        Path("count").write_text("[]")
+
+    def step(_, i):
+        if i > SAVED_AT:
+            Path("count.new").write_text(json.dumps([*json.loads(Path("count").read_text()), i]))
+            os.replace("count.new", "count")
+
+    loop(step)
+
+
+def steps_that_look_at_files():
+    os.mkdir("frames")
+    os.symlink("frames", "link")
+
+    def step(skipped, i):
+        np.save(f"frames/{len(os.listdir('frames'))}", i)
+        os.mkdir(f"step-{i}")
+        with open(f"step-{i}/result", "x") as file:
+            print(i, file=file)
+        if i >= 2:
+            shutil.rmtree(f"step-{i - 2}")
+        if os.path.exists(f"done-{i}"):
+            return skipped + 1
+        Path(f"done-{i}").touch()
+        return skipped
+
+    return loop(step, 0)
+
+
+def used_up_and_rotated():
+    os.makedirs("queue/done")
+    for i in range(STEPS):
+        Path(f"queue/{i:02}").write_text(str(i))
+
+    def step(total, i):
+        task = min(Path("queue").glob("[0-9]*"))
+        total += int(task.read_text())
+        task.unlink() if i % 2 else task.rename(f"queue/done/{task.name}")
+        if os.path.exists("restart"):
+            os.replace("restart", "restart.old")
+        Path("restart").write_text(str(total))
+        return total
+
+    return loop(step, 0)
+
+
+def updated_in_place():
+    with open("cells", "w+b", buffering=0) as cells:
+        cells.write(bytes(3))
+
+        def step(_, i):
+            cells.seek(i % 3)
+            value = cells.read(1)[0]
+            cells.seek(i % 3)
+            cells.write(bytes([value + i]))
+
+        loop(step)
+
+
+def timed_folder():
+    folder = f"run-{time.time_ns()}"
+    os.makedirs(f"{folder}/frames")
+    Path(folder, "settings").write_text("fixed")
+    os.mkdir("scratch")
+    shutil.rmtree("scratch")
+    with open(f"{folder}/log", "w") as log:
+        loop(lambda _, i: print(i, file=log))
+    os.rename(folder, "run")
+
+
+def note_step(i):
+    with open("by the pool", "a") as file:
+        print(i, file=file)
+
+
+def pool_that_writes():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        loop(lambda _, i: pool.apply(note_step, [i]))
+
+
+def printing():
+    print("heading")
+    print("warning", file=sys.stderr)
+    for stage in range(3):
+        print("stage", stage, end=": ")
+        hcrt.iterate(lambda _, i, stage=stage: pause(i * (stage == 1)) or print(i, end=" "), None, STEPS)
+        print()
+
+
+def late_program():
+    Path("out").write_text("")
+    loop(lambda _, i: i > SAVED_AT and subprocess.call(f"echo {i} >> out", shell=True))
+
+
+def database_before_the_loop():
+    with contextlib.closing(sqlite3.connect("runs.db")) as connection:
+        connection.executescript("create table if not exists runs (i); insert into runs values (1)")
+    loop(lambda *_: None)
+    with contextlib.closing(sqlite3.connect("runs.db")) as connection:
+        return connection.execute("select i from runs").fetchall(), os.remove("runs.db")
 
 
 def result(names):

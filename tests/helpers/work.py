@@ -69,8 +69,8 @@ def mix(steps=None, cells=1000, gate="go", nap=0.02):
         state.values = (3 * state.values + i + add(int(state.values[0]))) % _MODULUS
         if not first or first[-1][0] != (os.getpid(), hcrt.here().attempt):
             first.append(((os.getpid(), hcrt.here().attempt), i))
-            if hcrt.here().rank == 0:  # A line that it appended would be taken back after a crash.
-                Path(f"entered-{hcrt.here().job}-{time.time_ns()}-{i}").touch()
+            if hcrt.here().rank == 0:  # What Python wrote would be taken back after a crash.
+                os.mknod(f"entered-{hcrt.here().job}-{time.time_ns()}-{i}")
         state.steps += 1
         state.over = steps is None and add(os.path.exists(gate)) > 0
         time.sleep(nap)

@@ -7,6 +7,7 @@ from pathlib import Path
 from hcrt.host.lifecycle.core import (
     CheckpointWritten,
     Core,
+    ExpectCheckpoint,
     MakePartsFolder,
     PartsFolderMade,
     WriteCheckpoint,
@@ -32,13 +33,14 @@ class Checkpoint:
     def __init__(self, core: Core, run: Run) -> None:
         self._core = core
         self._run = run
+        assert run.job
         run.detour = self
+        core.commands.append(ExpectCheckpoint(run.job.id))
         self._pause = Pause(core, run)
         self._far = [rank for rank, node in enumerate(run.crew.nodes) if not core.is_nearby(node)]
         self._files: dict[int, Path] = {}  # By rank.
         self._request: MakePartsFolder | None = None  # Until it is answered.
         if self._far:
-            assert run.job
             self._request = MakePartsFolder(run.grant.id, run.job.id)
             core.commands.append(self._request)
 

@@ -181,6 +181,12 @@ class StoreResult(Struct, gc=False):
     rank: int = 0
 
 
+class ExpectCheckpoint(Struct):
+    """Whatever the job's workers put in its folder of checkpoints is to go with those."""
+
+    job: int
+
+
 class MakePartsFolder(Struct):
     """Make a folder in which nodes can write their ranks' states. Answered by `PartsFolderMade`."""
 
@@ -215,6 +221,7 @@ Effect = (
     | AppendRemark
     | KeepResult
     | StoreResult
+    | ExpectCheckpoint
     | MakePartsFolder
     | WriteCheckpoint
     | MoveEnded

@@ -9,6 +9,7 @@ import stat
 import sys
 from typing import Any, NamedTuple
 
+from hcrt.wire import system
 from hcrt.worker.reentry import Declined, kinds
 
 # These hold part of what they were given, or write an index at the end, so a flush leaves no valid file.
@@ -55,14 +56,13 @@ def is_address(number: int) -> bool:
 def mapped_paths() -> set[str]:
     """Return the files that are mapped into memory for writing."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
-        return {line.rstrip("\n").split(maxsplit=5)[-1] for line in maps if " rw-s " in line}
+        paths = {line.rstrip("\n").split(maxsplit=5)[-1] for line in maps if " rw-s " in line}
+    return {path for path in paths if os.path.isfile(path) and not path.startswith(OF_MPI)}
 
 
 def writers(own: int | None) -> list[Stream]:
     """Return the regular files that are open for writing, other than MPI's and hcrt's `own`."""
-    streams = [
-        Stream(fd, None, path_of(fd) or "") for fd in map(int, os.listdir("/proc/self/fd")) if fd != own
-    ]
+    streams = [Stream(fd, None, path_of(fd) or "") for fd in system.open_descriptors() if fd != own]
     streams = [s for s in streams if s.path and s.flags & os.O_ACCMODE and not s.path.startswith(OF_MPI)]
     if not streams:
         return []

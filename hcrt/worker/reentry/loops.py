@@ -117,8 +117,9 @@ class LoopRecorder:
             if self._kept:
                 file.copy(self._kept)
             record, saved = file.add(self._survey, self._roots(loop, state), [*self._survey.program.frames])
-            files = self._files.save(heading.point, saved.read, saved.mapped)
-            file.finish(heading._replace(records=[*self._records, record], files=files, python=PYTHON))
+            files = self._files.save(saved.read, saved.mapped, not heading.is_move)
+            records, is_aware = [*self._records, record], self._survey.program.asks_if_resumed()
+            file.finish(heading._replace(records=records, files=files, python=PYTHON, is_aware=is_aware))
         blob.size = file.size
         return blob
 

@@ -27,7 +27,8 @@ from hcrt.wire import pickles
 from hcrt.worker.causes import describe
 from hcrt.worker.reentry import Declined, arrays, descriptors, kinds, sets
 from hcrt.worker.reentry.survey import Survey
-from hcrt.worker.reentry.variables import UNBOUND, Variable, names_in
+from hcrt.worker.reentry.variables import UNBOUND, Variable
+from hcrt.worker.sources import names_in
 
 STATE, CALLS = "state", "calls"  # Names of roots.
 

@@ -95,6 +95,7 @@ class Heading(NamedTuple):
     files: SavedFiles | None = None  # None in format 1.
     python: str = ""  # Its version, since records hold bytecode.
     is_move: bool = False
+    is_aware: bool = False  # The code before the loop asks whether it is being repeated.
 
 
 class Snapshot:

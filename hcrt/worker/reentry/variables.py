@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from hcrt.wire.installed import HCRT, STANDARD
+from hcrt.wire.installed import HCRT, STANDARD, is_in_packages
+from hcrt.worker.sources import names_in
 
 UNBOUND = object()
 
@@ -18,7 +19,7 @@ _PLACE_FIELDS = frozenset({"resumed", "attempt", "node", "nodes"})  # Those of `
 
 
 def is_library_file(path: str) -> bool:
-    return path.startswith((HCRT, STANDARD, "<frozen")) or "-packages/" in path
+    return path.startswith((HCRT, STANDARD, "<frozen")) or is_in_packages(path)
 
 
 class Variable(NamedTuple):
@@ -123,12 +124,14 @@ class OwnCode:
         """Return whether a variable is set by a line such as `attempt = hcrt.here().attempt`."""
         return any(name in _set_from_place(frame.f_code) for frame in self.frames)
 
-
-@functools.lru_cache(4096)
-def names_in(code: CodeType) -> tuple[str, ...]:
-    """Return the globals, attributes and modules that code names, with those of the code inside it."""
-    inner = (name for part in code.co_consts if isinstance(part, CodeType) for name in names_in(part))
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
+    def asks_if_resumed(self) -> bool:
+        """Return whether a call that leads to the loop has looked at `hcrt.here().resumed` on the way."""
+        return any(
+            item.opname == "LOAD_ATTR" and item.argval == "resumed" and item.offset < frame.f_lasti
+            for frame in self.frames
+            if "resumed" in frame.f_code.co_names
+            for item in dis.get_instructions(frame.f_code)
+        )
 
 
 @functools.lru_cache(64)

@@ -27,6 +27,8 @@ PROGRAMS = [
     "files_opened_in_steps",
     "several_loops",
     "counter_in_a_file",
+    "updated_in_place",
+    "timed_folder",
 ]
 RARE = ["python_generator", "compressed", "database"]  # From each of these on, all saving is declined.
 INTERRUPTIONS = 8

@@ -39,6 +39,13 @@ CARRIED = [
     "logging_and_reading",
     "several_loops",
     "ranks_together",
+    "counter_in_a_file",
+    "late_counter_in_a_file",
+    "steps_that_look_at_files",
+    "used_up_and_rotated",
+    "updated_in_place",
+    "timed_folder",
+    "pool_that_writes",
 ]
 DECLINED = {
     "python_generator": "`squares`",
@@ -47,6 +54,7 @@ DECLINED = {
     "hdf5": r"out\.h5",
     "hdf5_in_steps": "`h5`",
     "database": r"out\.db",
+    "database_before_the_loop": r"runs\.db before its loop",
     "c_library": "`libc",
     "other_program": "`/bin/sh`",
     "temporary_folder": "temporary folder /",
@@ -93,8 +101,8 @@ def move(stage, name):
     return job, folder
 
 
-def crash(stage, name, when):
-    job, folder = start(stage, name, "crash", retries=1, checkpoint_every=0.05)
+def crash(stage, name, when, **options):
+    job, folder = start(stage, name, "crash", retries=1, checkpoint_every=0.05, **options)
     until(lambda: (job.done() and [job.result()]) or ((folder / "waiting").exists() and when(job)))
     os.remove(folder / "waiting")
     job.result(TIMEOUT)
@@ -105,7 +113,7 @@ def restarts(stage, job):
     return [record.reason for record in stage.events(job, Requeued) if "starts over" in record.reason]
 
 
-@pytest.mark.parametrize("name", [*CARRIED, "counter_in_a_file"])
+@pytest.mark.parametrize("name", CARRIED)
 def test_a_move_changes_nothing(stage, undisturbed, name):
     job, folder = move(stage, name)
     stage.cube.migrate(job)
@@ -135,22 +143,22 @@ def test_after_a_declined_checkpoint_a_job_starts_over(stage, undisturbed, name)
     assert contents(folder) == undisturbed(name)
 
 
-def test_a_file_that_carries_the_state_makes_a_job_start_over(stage, undisturbed):
-    job, folder = crash(stage, "counter_in_a_file", lambda job: stage.events(job, Checkpointed))
-    assert contents(folder) == undisturbed("counter_in_a_file")
-    assert f"reads {folder / 'count'} in its loop, which has changed" in restarts(stage, job)[0]
+def test_what_cannot_be_undone_after_a_checkpoint_makes_a_job_start_over(stage, undisturbed):
+    job, folder = crash(stage, "late_program", lambda job: stage.events(job, Checkpointed))
+    assert contents(folder) == undisturbed("late_program")
+    assert "runs `/bin/sh` in its loop" in restarts(stage, job)[0]
 
 
 def test_an_obstacle_is_shown_before_any_checkpoint_is_due(stage):
-    for name in ("python_generator", "hdf5"):
+    for name in ("python_generator", "hdf5", "other_program"):
         job = stage.submit(1, call, name, cwd=prepared(stage.folder / name, "move"))
         until(lambda job=job, name=name: re.search(DECLINED[name], stage.record(job)["reason"]))
 
 
-@pytest.mark.parametrize("name", ["open_files", "files_opened_in_steps", "mapped_files"])
+@pytest.mark.parametrize("name", ["open_files", "files_opened_in_steps", "mapped_files", "timed_folder"])
 def test_a_move_that_is_given_up_leaves_the_files_unharmed(stage, undisturbed, name):
     def job():
-        if hcrt.here().resumed:  # It does all that comes before its loop, and dies there.
+        if os.environ["HCRT_RESUMED"] == "1":  # It does all that comes before its loop, and dies there.
             hcrt.iterate = lambda *_: os._exit(3)
         call(name)
 

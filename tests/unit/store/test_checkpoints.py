@@ -13,8 +13,7 @@ def write(folder, *states):
 
 
 def read(folder):
-    states = checkpoints.read_newest(folder)
-    return states and [bytes(state.view) for state in states]
+    return [bytes(state.view) for state in checkpoints.read_newest(folder).states] or None
 
 
 def names(folder):

@@ -1,0 +1,109 @@
+"""Files through which a job means to outlast its own failure, and those that its modules write."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+import hcrt
+from hcrt.schedule.records import Checkpointed
+from tests.helpers.cubes import by_value, until
+from tests.helpers.moves import TIMEOUT, await_file
+from tests.helpers.program import Shell, finish
+
+by_value(__name__)
+
+SIGNS = {
+    "made": lambda: not os.path.exists("tried") and Path("tried").write_text("once"),
+    "touched": lambda: not os.path.exists("tried") and not open("tried", "a").close(),
+    "removed": lambda: os.path.exists("armed") and not os.remove("armed"),
+}
+
+
+@pytest.mark.parametrize("fails_now", SIGNS.values(), ids=SIGNS)
+def test_the_sign_that_a_failing_step_leaves_is_not_taken_back(stage, fails_now):
+    def job():
+        def step(last, i):
+            if last is None and os.path.exists("saved"):
+                last = i + 3
+            if last == i + 1 and fails_now():
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(0.005)
+            return True if last == i else last
+
+        hcrt.iterate(step, None, until=lambda last: last is True)
+        return hcrt.here().resumed
+
+    stage.touch("armed")
+    failing = stage.submit(1, job, cwd=stage.folder, retries=1, checkpoint_every=0.05)
+    until(lambda: stage.events(failing, Checkpointed))
+    stage.touch("saved")
+    assert failing.result(TIMEOUT) is True
+
+
+def test_a_job_that_goes_on_from_its_own_restart_file_keeps_its_lines(stage):
+    def job():
+        first = int(Path("restart").read_text()) if os.path.exists("restart") else 0
+        with open("log", "a", buffering=1) as log:
+            print("from", first, file=log)
+
+            def step(_, i):
+                if first + i == 3 and hcrt.here().attempt == 1:
+                    os._exit(1)
+                print(first + i, file=log)
+                Path("restart").write_text(str(first + i + 1))
+
+            hcrt.iterate(step, None, 5 - first)
+
+    stage.submit(1, job, cwd=stage.folder, retries=1).result(TIMEOUT)
+    assert (stage.folder / "log").read_text() == "from 0\n0\n1\n2\nfrom 3\n3\n4\n"
+
+
+def test_a_heading_that_was_never_flushed_is_written_by_the_next_attempt(stage):
+    def job():
+        is_new = not os.path.exists("table")
+        with open("table", "a") as table:
+            print("heading\n" * is_new, end="", file=table)
+            hcrt.iterate(
+                lambda _, i: os._exit(1) if hcrt.here().attempt == 1 else print(i, file=table), None, 2
+            )
+
+    stage.submit(1, job, cwd=stage.folder, retries=1).result(TIMEOUT)
+    assert (stage.folder / "table").read_text() == "heading\n0\n1\n"
+
+
+MODULE = """
+import logging, os, time
+import hcrt
+
+print("imported")
+os.mkdir("out")
+logging.basicConfig(filename="out/log", filemode="w", format="%(message)s", level=logging.INFO)
+
+def step(_, i):
+    logging.info(i)
+    open("waiting", "w").close()
+    time.sleep(0.005)
+    return i + 1
+
+def solve():
+    return hcrt.iterate(step, 0, until=lambda _: os.path.exists("end"))
+
+def main():
+    return solve()
+"""
+
+
+def test_what_a_functions_module_writes_as_it_is_imported_survives_a_move(tmp_path):
+    shell = Shell(tmp_path)
+    shell.write("solver.py", MODULE)
+    shell.write("jobs.toml", '[[job]]\nname = "it"\nfunction = "solver:main"\nstdout = "printed"\n')
+    with shell.begin("run", "jobs.toml", "-n", "2", "--dir", "d") as process:
+        await_file(tmp_path / "waiting")
+        shell.hcrt("migrate", "it", "--dir", "d")
+        (tmp_path / "end").touch()
+        finish(process, 0)
+    assert shell.read("out/log").split() == [str(i) for i in range(hcrt.results(tmp_path / "d")["it"])]
+    assert shell.read("printed") == "imported\n"
