@@ -9,16 +9,14 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import faulthandler
-import importlib
 import os
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hcrt.wire import memory
 from hcrt.wire.control import Assignment
-from hcrt.worker import generators, settings, sources
+from hcrt.worker import generators, settings, sources, spies
 
 _TIMERS = _signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF
 _ABSENT = object()
@@ -45,7 +43,7 @@ class ProcessState:
         self.has_imported = False  # Whether the latest job has.
         self.imported_bytes = 0  # The memory that imports and initializers have taken.
         self._spoiled = False  # Whether an import has done what the next job's would have to do again.
-        self._watch_imports()
+        spies.around_imports(lambda _: self.lasting())
 
     def enter(self, assignment: Assignment, cwd: str) -> None:
         """Give a job its folder and its own variables."""
@@ -87,8 +85,10 @@ class ProcessState:
     def lasting(self) -> Iterator[None]:
         """Keep for later jobs what is changed meanwhile, as for an import."""
         before = self._before_import()
-        yield
-        self._after_import(before)
+        try:
+            yield
+        finally:
+            self._after_import(before)
 
     def _read(self) -> dict[str, Any]:
         return {name: read() for name, (read, _) in self._settings.items()}
@@ -101,23 +101,6 @@ class ProcessState:
     def _share_entries(self) -> None:
         for entry in self._entries.values():
             _libc.putenv(entry)
-
-    def _watch_imports(self) -> None:
-        machinery: Any = importlib._bootstrap
-        load, outermost = machinery._find_and_load_unlocked, threading.Lock()
-
-        @sources.part_of_imports
-        def load_watched(*args: object) -> object:
-            if not outermost.acquire(blocking=False):
-                return load(*args)
-            before = self._before_import()
-            try:
-                return load(*args)
-            finally:
-                self._after_import(before)
-                outermost.release()
-
-        machinery._find_and_load_unlocked = load_watched
 
     def _before_import(self) -> "_BeforeImport | None":
         try:

@@ -148,7 +148,7 @@ class LoopProgress:
         hold_at, next_point = slots.HOLD_AT, slots.NEXT_POINT
         obstacle = recorder.foresee(loop) if self._loops == 1 and not resumed else ""
         activity = self._files.activity
-        with self._inside_loop():
+        with self._inside_loop(), recorder.watching_imports():
             if not resumed:
                 state = initial.pop()() if callable(initial[0]) else initial.pop()
             page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, min(steps or 0, _LAST_STEP)
@@ -167,7 +167,7 @@ class LoopProgress:
                 point += 1
                 if activity.has_news:
                     activity.end_step()
-                    self._report(activity.obstacle)
+                    self._report(activity.obstacle or activity.steps.warning)
         recorder.leave(loop, state)
         return state
 
@@ -229,7 +229,7 @@ class LoopProgress:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _report(self, obstacle: str) -> None:
-        if obstacle and not self._has_reported:
+        if obstacle and not self._has_reported:  # A checkpoint that is written makes the host forget it.
             self._has_reported = True
             self._node.send(
                 Obstacle(self._node.setup.crew, self._node.page[slots.JOB], str(Declined(obstacle)))
@@ -325,6 +325,7 @@ class LoopProgress:
         )
         neighbours = setup.size if setup.on_one_machine else min(setup.size, os.cpu_count() or 1)
         self._files.pass_point(point)
+        self._has_reported = False
         try:
             self._check_process(is_move)
             blobs = [self._recorder.save(loop, state, heading, room, neighbours)]

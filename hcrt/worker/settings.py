@@ -43,13 +43,9 @@ def of_process() -> dict[str, Setting]:
         "variables": Setting(python_variables.copy, _write_variables),
         "variables in C": Setting(c_variables.read, c_variables.write),
         "time zone": Setting(lambda: (time.tzname, c_zone.value), lambda _: time.tzset()),
-        "locale": Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
-        "umask": Setting(_read_umask, os.umask),
+        **as_plain_data(),
         "limits": Setting(lambda: tuple(map(resource.getrlimit, _LIMITS)), _write_limits),
         "signal handlers": Setting(lambda: tuple(map(_signal.getsignal, _SIGNALS)), _write_handlers),
-        "sys.path": Setting(lambda: sys.path[:], partial(_write_list, "path")),
-        "sys.argv": Setting(lambda: sys.argv[:], partial(_write_list, "argv")),
-        "recursion limit": Setting(sys.getrecursionlimit, sys.setrecursionlimit),
         "interpreter": Setting(_read_interpreter),
         "kernel": Setting(
             lambda: _KERNEL_FIELDS(os.pread(stat, 2048, 0).rpartition(b")")[2].split(None, 39))
@@ -59,6 +55,17 @@ def of_process() -> dict[str, Setting]:
         "POSIX timers": Setting(partial(os.pread, timers, 4096, 0)),
         "floating point": Setting(lambda: (_libm.fegetround(), _libm.fegetexcept(), _SMALLEST_FLOAT * 2 > 0)),
         "C streams": Setting(lambda: (*map(_libc.fileno, c_streams), os.get_blocking(1), os.get_blocking(2))),
+    }
+
+
+def as_plain_data() -> dict[str, Setting]:
+    """Return those whose values mean the same in another process."""
+    return {
+        "locale": Setting(partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
+        "umask": Setting(_read_umask, os.umask),
+        "sys.path": Setting(lambda: sys.path[:], partial(_write_list, "path")),
+        "sys.argv": Setting(lambda: sys.argv[:], partial(_write_list, "argv")),
+        "recursion limit": Setting(sys.getrecursionlimit, sys.setrecursionlimit),
     }
 
 

@@ -1,10 +1,15 @@
-"""Shows, for the length of a `with` block, which variables and paths Python code asks for."""
+"""Shows, for the length of a `with` block, which modules, variables and paths Python code asks for."""
 
 import contextlib
+import importlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
+
+from hcrt.worker.sources import part_of_imports
 
 
 @contextlib.contextmanager
@@ -29,7 +34,28 @@ def spy(owner: object, name: str, see: Callable[..., object]) -> Iterator[None]:
         setattr(owner, name, function)
 
 
-def variables_read(see: Callable[[str], object]) -> contextlib.AbstractContextManager[None]:
+def around_imports(context: Callable[[str], AbstractContextManager[object]]) -> contextlib.ExitStack:
+    """Import each module in a context that is given its name, unless another module imports it."""
+    machinery: Any = importlib._bootstrap
+    load, outermost = machinery._find_and_load_unlocked, threading.Lock()
+
+    @part_of_imports
+    def load_watched(name: str, *args: object) -> object:
+        if not outermost.acquire(blocking=False):
+            return load(name, *args)
+        try:
+            with context(name):
+                return load(name, *args)
+        finally:
+            outermost.release()
+
+    machinery._find_and_load_unlocked = load_watched
+    stack = contextlib.ExitStack()
+    stack.callback(setattr, machinery, "_find_and_load_unlocked", load)
+    return stack
+
+
+def variables_read(see: Callable[[str], object]) -> AbstractContextManager[None]:
     """Show `see` the name of each variable that is asked for, but not those of a loop over them all."""
 
     def see_key(_: object, name: str | bytes) -> None:

@@ -29,6 +29,7 @@ import sys
 import tempfile
 import threading
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -535,6 +536,109 @@ def database_before_the_loop():
     loop(lambda *_: None)
     with contextlib.closing(sqlite3.connect("runs.db")) as connection:
         return connection.execute("select i from runs").fetchall(), os.remove("runs.db")
+
+
+def caches_and_views():
+    rng, table, cells = np.random.default_rng(1), {}, bytearray(3)
+    values, proxy, window = table.values(), types.MappingProxyType(table), memoryview(cells)
+    noise = functools.lru_cache(3)(lambda site: rng.random())
+
+    def step(total, i):
+        table[i] = noise(i % 2) + noise(site=i % 4)
+        window[i % 3] += 1
+        return total + sum(values) + len(proxy)
+
+    return loop(step, 0), cells
+
+
+def settings_of_libraries():
+    import pandas as pd
+    from tqdm import tqdm
+
+    def step(_, i):
+        bar.update()
+        if i == 1:
+            np.set_printoptions(precision=2)
+            pd.set_option("display.precision", 1)
+            logging.getLogger("natural").setLevel(5)
+            os.umask(0o077)
+
+    with tqdm(total=STEPS) as bar:
+        loop(step)
+    level = logging.getLogger("natural").level
+    logging.getLogger("natural").setLevel(0)
+    return str(np.array([np.pi])), str(pd.Series([np.pi])), level, os.umask(0o022), bar.n
+
+
+def installed_package():
+    def step(x, i):
+        import installed_noise
+
+        return installed_solver.advance(x) + installed_noise.draw()
+
+    sys.path.append(str(Path(__file__).parents[1] / "data/site-packages"))
+    import installed_solver
+
+    return loop(step, 0.0), installed_solver.summary()
+
+
+def hdf5_between_loops():
+    import h5py
+
+    for stage in range(2):
+        with h5py.File("out.h5", "a") as file:
+            file.attrs["stages"] = file.attrs.get("stages", 0) + 1
+        hcrt.iterate(lambda _, i, stage=stage: pause(i * stage), None, STEPS)
+    with h5py.File("out.h5") as file:
+        return dict(file.attrs), os.remove("out.h5")
+
+
+def tensors_and_optimiser():
+    import torch
+
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+    optimiser, array, large = torch.optim.Adam(net.parameters(), 0.1), np.zeros(3), torch.zeros(100_000)
+    borrowed = torch.from_numpy(array)
+
+    def step(view, i):
+        (net(torch.randn(8, 3)) ** 2).mean().backward()
+        optimiser.step()
+        borrowed.add_(i)
+        view += 1
+        return large[i : i + 2]
+
+    loop(step, large[:2])
+    return net[0].weight.tolist(), array.tolist(), large[:STEPS].tolist()
+
+
+def compiled_draws():
+    import numba
+
+    kick = numba.njit(lambda x: x + np.random.randn())
+    numba.njit(lambda: np.random.seed(1))()
+    return loop(lambda x, _: kick(x), 0.0)
+
+
+def handler_in_a_step():
+    logger = logging.getLogger("natural")
+
+    def step(_, i):
+        if i == 1:
+            logger.addHandler(logging.NullHandler())
+
+    loop(step)
+    return logger.handlers.pop().level
+
+
+def netcdf_before_the_loop():
+    from netCDF4 import Dataset
+
+    with Dataset("out.nc", "a") as file:
+        file.runs = getattr(file, "runs", 0) + 1
+    loop(lambda *_: None)
+    with Dataset("out.nc") as file:
+        return file.runs, os.remove("out.nc")
 
 
 def result(names):

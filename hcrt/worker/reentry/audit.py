@@ -18,6 +18,13 @@ _REMOVALS = frozenset({"os.remove", "os.rmdir", "shutil.rmtree"})
 _OTHERS = frozenset({"open", "os.rename", "os.truncate", "sqlite3.connect", "tempfile.mkdtemp"})
 _EVENTS = _PROGRAMS | _LOCKS | _CREATIONS.keys() | _REMOVALS | _OTHERS
 _NOT_FILES = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/dev/null", *descriptors.OF_MPI)
+_HDF5_FLAGS = {
+    "r": os.O_RDONLY,
+    "r+": os.O_RDWR,
+    "a": os.O_RDWR | os.O_CREAT,
+    "w": os.O_RDWR | os.O_CREAT | os.O_TRUNC,
+    **dict.fromkeys(("x", "w-"), os.O_RDWR | os.O_CREAT | os.O_EXCL),
+}
 
 Listener = Callable[[str, tuple[Any, ...]], None]
 
@@ -48,6 +55,8 @@ def listen(listener: Listener | None) -> None:
     global _listener
     _listener = listener
     _add_hook()
+    if listener and "h5py._hl.files" in sys.modules:
+        _audit_hdf5()
 
 
 def report(event: str, arguments: tuple[Any, ...], observer: Observer) -> None:
@@ -137,10 +146,30 @@ def _entry(name: Any, folder_fd: int | None) -> str:
 _listener: Listener | None = None
 
 
+def _audit_hdf5() -> None:
+    """Have h5py report the files that it opens, as Python does."""
+    kind = getattr(sys.modules["h5py._hl.files"], "File", None)
+    if kind is None or hasattr(kind.__init__, "is_audited"):
+        return
+    initialise = kind.__init__
+
+    @functools.wraps(initialise)
+    def audited(file: object, name: object, mode: str = "r", *arguments: object, **options: Any) -> None:
+        is_on_disk = options.get("backing_store", True) and isinstance(name, str | bytes | os.PathLike)
+        if _listener and is_on_disk and mode in _HDF5_FLAGS:
+            _listener("open", (name, mode, _HDF5_FLAGS[mode]))
+        initialise(file, name, mode, *arguments, **options)
+
+    audited.is_audited = True  # type: ignore[attr-defined]
+    kind.__init__ = audited
+
+
 @functools.cache
 def _add_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS and _listener:
             _listener(event, arguments)
+            if "h5py._hl.files" in sys.modules:  # Its package goes on to open other modules.
+                _audit_hdf5()
 
     sys.addaudithook(hook)  # It can never be removed.

@@ -13,6 +13,7 @@ from hcrt.worker.reentry.audit import is_folder
 
 REPEATING = NEVER  # The point of what code does as it runs for the second time. It is the first to be undone.
 FIRST_TIME = "a line that ran for the first time"
+NOT_KEPT = "whose earlier content could not be kept"
 
 Status = tuple[int, int, int]  # A file's size, inode and time of change.
 
@@ -71,7 +72,7 @@ def check(changes: Iterable[Change], shared: Collection[str]) -> None:
             if change.path in shared:
                 raise Declined(f"updates {change.path}, which another job changes too")
             if not os.path.lexists(change.backup):
-                raise Declined(f"updates {change.path}, whose earlier content could not be kept")
+                raise Declined(f"updates {change.path}, {NOT_KEPT}")
 
 
 def revert(change: Change, kept: Collection[str]) -> None:

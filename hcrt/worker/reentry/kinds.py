@@ -4,6 +4,7 @@ import functools
 import gc
 import io
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -39,8 +40,17 @@ _HANDLES = frozenset(
 )
 
 # These open files where Python cannot see it, so what a step writes with them could not be undone.
-_UNSEEN_WRITERS = frozenset({"adios2", "h5py", "netCDF4", "tables"})
-UNSEEN_WRITES = frozenset({"h5py", "netCDF4", "to_hdf", "to_netcdf"})  # As names in code.
+_UNSEEN_WRITERS = frozenset({"adios2", "netCDF4", "tables"})
+UNSEEN_WRITES = frozenset(
+    {"HDFStore", "MODE_APPEND", "MODE_RDWR", "netCDF4", "to_hdf", "to_netcdf"}
+)  # In code.
+
+# Cloudpickle makes copies of these, which would no longer follow what they are views of.
+DICT_VIEWS = {
+    type(getattr(kind(), method)()): method
+    for kind in (dict, OrderedDict)
+    for method in ("keys", "values", "items")
+}
 
 
 def base_names(kind: type) -> list[str]:
@@ -65,6 +75,11 @@ def carried_with(handle: Any) -> list[object]:
         case "_lru_cache_wrapper":
             return [handle.__wrapped__]
     return []
+
+
+def attributes_of(handle: Any) -> tuple[str, ...]:
+    """Return those of a handle's attributes that steps change and code may look at."""
+    return {"tqdm": ("n", "total", "desc"), "Filterer": ("level",)}.get(handle_name(handle), ())
 
 
 def fingerprint(handle: Any) -> object:
@@ -92,9 +107,21 @@ def is_importable(item: FunctionType | type) -> bool:
     return found is item
 
 
+def is_written_in_c(kind: type) -> bool:
+    return not kind.__flags__ & 1 << 9 or bool(kind.__flags__ & 1 << 8)  # It is static, or immutable.
+
+
 def pickles_itself(kind: type) -> bool:
     methods = ("__reduce_ex__", "__reduce__", "__getstate__")
     return any(getattr(kind, method) is not getattr(object, method) for method in methods)
+
+
+def is_filled_once(kind: type) -> bool:
+    """On an object that exists, pybind11 ignores `__setstate__`, and nanobind refuses it."""
+    owner = next((base for base in kind.__mro__ if "__setstate__" in vars(base)), None)
+    if owner is None or isinstance(vars(owner)["__setstate__"], FunctionType):
+        return False
+    return owner.__module__.partition(".")[0] not in (*sys.stdlib_module_names, "numpy")
 
 
 def hidden_state(item: object, owns: Callable[[ModuleType], bool]) -> str:
@@ -108,6 +135,8 @@ def hidden_state(item: object, owns: Callable[[ModuleType], bool]) -> str:
     module = sys.modules.get(name)
     if name.partition(".")[0] in _UNSEEN_WRITERS:
         return "whose files hcrt cannot follow"
+    if name == "atexit":
+        return "whose handlers hcrt cannot save"
     if module and str(vars(module).get("__file__")).endswith(".so") and owns(module):
         return "compiled code whose own variables hcrt cannot save"
     if name == "matplotlib.pyplot" and module and module.get_fignums():

@@ -9,12 +9,13 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MappingProxyType
 from typing import IO, Any
 
 import numpy as np
 
-from hcrt.worker.reentry import Declined, arrays, kinds, sets
+from hcrt.worker.causes import describe
+from hcrt.worker.reentry import Declined, arrays, kinds, sets, tensors
 from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.saving import CALLS, meaning
 from hcrt.worker.reentry.survey import Survey
@@ -35,8 +36,13 @@ class Loader(pickle.Unpickler):
         self._variable = ""
 
     def run(self) -> None:
-        while self.load():
-            pass
+        try:
+            while self.load():
+                pass
+        except Declined:
+            raise
+        except Exception as error:
+            raise Declined(describe(error, f"cannot restore {self._name}:")) from None
         self._remembered.clear()
 
     def persistent_load(self, call: Any) -> Any:
@@ -139,6 +145,12 @@ class Loader(pickle.Unpickler):
             raise Declined(f"has a set in {self._name} whose order cannot be restored")
         return target
 
+    def _do_dict_view(self, mapping: object, method: str) -> object:
+        return getattr(mapping, method)()
+
+    def _do_dict_proxy(self, mapping: Any) -> object:
+        return MappingProxyType(mapping)
+
     def _do_frozenset(self, name: str, members: list[object]) -> object:
         found = self._counterpart(name, frozenset)
         return (
@@ -157,8 +169,12 @@ class Loader(pickle.Unpickler):
         for key, value in pairs or ():
             target[key] = value
         if hasattr(type(target), "__setstate__"):
-            if state is not None:
-                target.__setstate__(state)
+            try:
+                if state is not None:
+                    target.__setstate__(state)
+            except AttributeError:  # A constant refuses even the value that it has.
+                if target.__getstate__() != state:
+                    raise
             return target
         attributes, slots = state if isinstance(state, tuple) else (state, {})
         if type(target).__dictoffset__:
@@ -215,6 +231,24 @@ class Loader(pickle.Unpickler):
     def _do_fill_buffer(self, target: Any, block: bytes | int) -> object:
         self._do_fill_array(np.frombuffer(target, np.uint8), block)
         return target
+
+    def _do_storage(self, name: str | None, kind: type, size: int, device: str) -> object:
+        found = self._counterpart(name, kind)
+        fits = found is not None and (found.nbytes(), str(found.device)) == (size, device)
+        return found if fits else tensors.new_storage(size, device)
+
+    def _do_fill_storage(self, storage: object, block: bytes | int) -> object:
+        tensors.fill(storage, lambda content: self._do_fill_array(content, block))
+        return storage
+
+    def _do_tensor(self, name: str | None, kind: type, *parts: Any) -> object:
+        return tensors.build(self._counterpart(name, kind), kind, *parts)
+
+    def _do_finish_tensor(self, tensor: Any, grad: object, attributes: Any) -> object:
+        if tensor.is_leaf:
+            tensor.grad = grad
+        vars(tensor).update(attributes)
+        return tensor
 
     def _do_finish_array(self, array: arrays.Array, writeable: bool, attributes: Any) -> object:
         if not writeable:

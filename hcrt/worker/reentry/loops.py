@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import marshal
 import os
-import random
 import sys
 import tempfile
 import threading
@@ -14,12 +13,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-
 from hcrt.wire import memory, system
 from hcrt.wire.blob import Blob
+from hcrt.worker import spies
 from hcrt.worker.causes import describe
-from hcrt.worker.reentry import Declined, descriptors, saving
+from hcrt.worker.reentry import Declined, appends, descriptors, packages, process, saving
 from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.files import JobFiles
 from hcrt.worker.reentry.snapshot import Heading, Record, RecordFile, Snapshot
@@ -33,8 +31,6 @@ _MOST_KEPT_BYTES, _MOST_LOOPS = 1 << 30, 10_000
 _FREE_SECONDS, _SHARE_OF_TIME = 2.0, 0.1
 _TOO_MANY = "has finished loops whose results are too many to keep: use one outer loop"
 _MOST_TRIED_MEMBERS = 20_000
-
-_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # It is copied far faster.
 
 
 class LoopCall(NamedTuple):
@@ -50,7 +46,8 @@ class LoopRecorder:
         self._files = files
         self._survey: Survey | None = None
         self._initial: list[object] = []
-        self._environment: dict[bytes, bytes] = {}  # As the loop began.
+        self._process = process.ProcessChanges()
+        self._packages = packages.PackageData()
         self._spill: IO[bytes] | None = None
         self._kept: RecordFile | None = None
         self._records: list[Record] = []
@@ -60,17 +57,35 @@ class LoopRecorder:
         """Name the objects that exist as a loop begins."""
         if self.obstacle and not restoring:
             return
-        roots = {"step": loop.step, "until": loop.until, "initial": initial, "generators": _generators()}
+        roots = {
+            "step": loop.step,
+            "until": loop.until,
+            "initial": initial,
+            "generators": process.generators(),
+        }
         self._initial = [initial] if callable(initial) else []
-        self._environment = dict(_environment)
         with self._bookkeeping("has variables that hcrt cannot look into:"):
             self._survey = Survey(OwnCode(caller), roots, keep=restoring)
+            self._process.enter_loop()
+            self._packages.watch(self._survey.packages, self._survey.program)
+
+    def watching_imports(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which the data of what the job imports is noted too."""
+
+        @contextlib.contextmanager
+        def noting(name: str) -> Iterator[None]:
+            yield
+            if survey := self._survey:
+                self._packages.watch(survey.code_names & {name, name.partition(".")[0]}, survey.program)
+
+        return spies.around_imports(noting)
 
     def foresee(self, loop: LoopCall) -> str:
         """Return a reason why saving would be declined, if one shows without much work."""
         try:
             with self._files.unobserved():
                 self._files.check(descriptors.mapped_paths())
+                self._check_appends()
                 if self._survey and self._survey.members < _MOST_TRIED_MEMBERS:
                     saving.save(self._survey, self._roots(loop, None), [], _Nowhere, trial=True)
         except Declined as why:
@@ -109,6 +124,7 @@ class LoopRecorder:
             raise Declined(self.obstacle)
         assert self._survey
         _check_threads()
+        self._check_appends()
         with self._files.unobserved():
             self._files.check(descriptors.mapped_paths())
             admit = _memory_check(heading.is_move, room.size if room else 0, neighbours)
@@ -116,7 +132,9 @@ class LoopRecorder:
             file = RecordFile(blob.fd, admit)
             if self._kept:
                 file.copy(self._kept)
-            record, saved = file.add(self._survey, self._roots(loop, state), [*self._survey.program.frames])
+            libraries = {"settings": self._process.settings(), "packages": self._packages.changes()}
+            roots = self._roots(loop, state) | libraries
+            record, saved = file.add(self._survey, roots, [*self._survey.program.frames])
             files = self._files.save(saved.read, saved.mapped, not heading.is_move)
             records, is_aware = [*self._records, record], self._survey.program.asks_if_resumed()
             file.finish(heading._replace(records=records, files=files, python=PYTHON, is_aware=is_aware))
@@ -132,7 +150,8 @@ class LoopRecorder:
         else:
             loader = snapshot.load(number, survey)
             roots, self.streams = loader.roots, loader.streams
-            _set_process_state(roots["process"])
+            process.restore(roots["process"], roots.get("settings", {}))
+            packages.apply(roots.get("packages", []))
             loop, state = LoopCall(roots["step"], roots["until"], roots["steps"]), roots[saving.STATE]
         survey.found.clear()
         return loop, state
@@ -142,10 +161,14 @@ class LoopRecorder:
             self._spill.close()
         self._spill = self._kept = self._survey = None
 
+    def _check_appends(self) -> None:
+        if self._survey and (name := appends.unseen_append(self._survey.program, not self._records)):
+            raise Declined(f"adds to a file with `{name}`, which hcrt cannot undo")
+
     def _roots(self, loop: LoopCall, state: object) -> dict[str, object]:
         assert self._survey
         calls = [(marshal.dumps(frame.f_code), frame.f_lasti) for frame in self._survey.program.frames]
-        common = {"generators": _generators(), "process": _process_state(self._environment)}
+        common = {"generators": process.generators(), "process": self._process.state()}
         return {saving.CALLS: calls, **common, saving.STATE: state, **loop._asdict()}
 
     @contextlib.contextmanager
@@ -198,38 +221,6 @@ def _memory_check(is_move: bool, prepared: int, neighbours: int) -> Callable[[in
 
 def _disk_folder() -> str:
     return os.environ.get("TMPDIR") or "/var/tmp"  # /tmp is often memory.
-
-
-def _generators() -> tuple[object, ...]:
-    return random._inst, np.random.mtrand._rand
-
-
-def _process_state(earlier: dict[bytes, bytes]) -> dict[str, Any]:
-    changed = {name: _environment.get(name) for name, _ in _environment.items() ^ earlier.items()}
-    state: dict[str, Any] = {"cwd": os.getcwd(), "environment": changed, "numpy": np.geterr()}
-    if decimal := sys.modules.get("decimal"):
-        state["decimal"] = decimal.getcontext()
-    if torch := sys.modules.get("torch"):
-        state["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state_all()
-    return state
-
-
-def _set_process_state(state: dict[str, Any]) -> None:
-    os.chdir(state["cwd"])
-    for name, value in state["environment"].items():
-        if value is None:
-            os.environb.pop(name, None)
-        else:
-            os.environb[name] = value
-    np.seterr(**state["numpy"])
-    if "decimal" in state:
-        sys.modules["decimal"].setcontext(state["decimal"])
-    if "torch" in state:
-        sys.modules["torch"].set_rng_state(state["torch"])
-    if "cuda" in state:
-        sys.modules["torch"].cuda.set_rng_state_all(state["cuda"])
 
 
 def _estimate(item: Any, depth: int = 3) -> int:

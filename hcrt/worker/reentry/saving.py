@@ -11,6 +11,8 @@ left as the code before the loop makes it.
 import array
 import copyreg
 import ctypes
+import gc
+import inspect
 import os
 import random
 import re
@@ -18,22 +20,23 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from pickle import PickleBuffer
-from types import CellType, FrameType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hcrt.wire import pickles
 from hcrt.worker.causes import describe
-from hcrt.worker.reentry import Declined, arrays, descriptors, kinds, sets
+from hcrt.worker.reentry import Declined, arrays, descriptors, kinds, sets, tensors
 from hcrt.worker.reentry.survey import Survey
-from hcrt.worker.reentry.variables import UNBOUND, Variable
+from hcrt.worker.reentry.variables import MEMO, UNBOUND, Variable
 from hcrt.worker.sources import names_in
 
 STATE, CALLS = "state", "calls"  # Names of roots.
 
 _INLINE_BYTES = 1 << 16
 _PLACES = frozenset({"hcrt.worker.here.Here", "hcrt.net.Embedded"})  # A successor keeps its own.
+_LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _BUFFERS = frozenset({"_ctypes.Array", "_ctypes.Structure", "mpi4py.MPI.Win"})  # C may hold their addresses.
 
@@ -119,6 +122,7 @@ class _Saver(pickles.Pickler):
         self._seen = set(left_out)
         self._due: deque[Variable] = deque()
         self._members: list[Variable] = []  # Of classes and modules, and not yet named by the loop's code.
+        self._optional: list[Variable] = []  # Of handles.
         self._names: set[str] = set()
 
     def run(self, roots: dict[str, object], others: list[object]) -> None:
@@ -134,8 +138,16 @@ class _Saver(pickles.Pickler):
         for other in others:
             if isinstance(other, FrameType | FunctionType):
                 self._due.extend(self._program.variables(other))
-        self._save_due()
+        while self._due or (self._optional and not self._trial):
+            self._due.extend(() if self._trial else self._optional)
+            self._optional = []
+            self._save_due()
         self.dump(None)
+
+    def _owns_function(self, item: object) -> bool:
+        return (
+            isinstance(item, FunctionType) and self._program.owns(item) and not item.__code__.co_flags & _LAZY
+        )
 
     def _is_named(self, member: Variable) -> bool:
         return member.name in self._names or member.name.startswith("__")
@@ -206,9 +218,27 @@ class _Saver(pickles.Pickler):
             return self._code(item, name)
         if arrays.is_plain(item):
             return self._array(item, name)
+        if tensors.is_plain(item):
+            parts = kind, item.untyped_storage(), tensors.layout_of(item), item.requires_grad
+            grad = item.grad if item.is_leaf else None
+            return _Call("finish_tensor", self._once(item, "tensor", name, *parts), grad, vars(item))
+        if tensors.is_storage(item):
+            found = self._once(item, "storage", name, kind, item.nbytes(), str(item.device))
+            return _Call("fill_storage", found, self._trial or self._block(tensors.content_of(item)))
         if kind in kinds.FILES and (raw := kinds.raw_file(item)):
             return self._stream(item, name, raw)
+        if kind in kinds.DICT_VIEWS:
+            return self._once(item, "dict_view", _viewed(item), kinds.DICT_VIEWS[kind])
+        if kind is MappingProxyType:
+            return self._once(item, "dict_proxy", _viewed(item))
+        if kind is memoryview:
+            if name is None:
+                raise TypeError("a memoryview that a step has made is out of reach")
+            return _Call("first", self._once(item, "find", name, kind.__name__), item.obj)
         if name and kinds.handle_name(item):
+            self._optional.extend(Variable(item, attribute) for attribute in kinds.attributes_of(item))
+            if kinds.handle_name(item) == "_lru_cache_wrapper" and self._owns_function(item.__wrapped__):
+                self._optional.append(Variable(item, MEMO))
             found = self._once(item, "find", name, kind.__name__)
             return _Call("handle", found, kinds.fingerprint(item), kinds.carried_with(item))
         if name is None:
@@ -246,6 +276,8 @@ class _Saver(pickles.Pickler):
         is_collection = make is kind and (items is not None or pairs is not None)
         if isinstance(state, dict) and "_restore_to_pylab" in state:  # pyplot has the figure already.
             del state["_restore_to_pylab"]
+        if is_bare and kinds.is_filled_once(kind):
+            return None
         if setter or not (is_bare or is_collection or (isinstance(item, _GENERATORS) and state)):
             return None
         found = self._once(item, "instance", name, kind, make, arguments)
@@ -338,6 +370,10 @@ class _Saver(pickles.Pickler):
         if self.strict and not raw.writable():
             self.saving.read.add(path)
         return _Call("file", found, path, raw.name, position)
+
+
+def _viewed(view: object) -> object:
+    return gc.get_referents(view)[0]
 
 
 def _is_of_module(namespace: dict[Any, Any]) -> bool:

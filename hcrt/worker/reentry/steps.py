@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from hcrt.worker.reentry.audit import is_folder
-from hcrt.worker.reentry.changes import FIRST_TIME, Change, Kind, Status, status_of
+from hcrt.worker.reentry.changes import FIRST_TIME, NOT_KEPT, Change, Kind, Status, status_of
 from hcrt.worker.reentry.undo import UndoLog
 
 _MOST_COPIED, _LEAST_COST = 256 << 20, 16 << 10  # Bytes between two safe points, and for each file.
@@ -33,6 +33,7 @@ class StepLogger:
         self.point = 0  # Changes are logged as made after this one. It is 0 before the first loop.
         self.checkpoints: list[int] = []  # The points of the last few.
         self.lines: set[int] = set()  # Those that have created or removed a file.
+        self.warning = ""  # Why the last checkpoint is of no use.
         self.is_first_step = True
         self.takes_locks = False  # So others may update its files, and no content is put back.
         self._log = log
@@ -50,7 +51,7 @@ class StepLogger:
 
     def pass_point(self, point: int) -> None:
         self.point = self._shared[_POINT] = point
-        self._shared[_ROOM] = _MOST_COPIED
+        self._shared[_ROOM], self.warning = _MOST_COPIED, ""
         self._known.clear()
 
     def follow_parent(self) -> bool:
@@ -99,7 +100,9 @@ class StepLogger:
             size = os.lstat(path).st_size
             by = self._author(path) if removes and size <= _LARGEST_SIGN else ""
             with self._log.locked():  # No other rank begins to change it meanwhile.
-                self._add("replaced", path, self._copy(path, size), status_of(path), by)
+                self._add("replaced", path, copy := self._copy(path, size), status_of(path), by)
+            if not copy and self._knows("read", path):
+                self.warning = f"updates {path}, {NOT_KEPT}"
         else:
             self._add("created", path, by=self._author(path))
 

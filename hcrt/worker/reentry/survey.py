@@ -16,8 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from hcrt.worker.reentry import arrays, kinds
+from hcrt.worker.reentry import arrays, kinds, tensors
+from hcrt.worker.reentry.packages import package_of
 from hcrt.worker.reentry.variables import UNBOUND, OwnCode, Variable
+from hcrt.worker.sources import names_in
 
 # Only C code and Python's own stack can tell a copy from the original, and they hold what is near the top.
 _MOST_OBJECTS, _MOST_MEMBERS = 20_000, 1000
@@ -33,6 +35,8 @@ class Survey:
         self.found: dict[str, Any] = {}
         self.array_bytes = 0
         self.members = 0  # Of all containers, which is a measure of the time that pickling takes.
+        self.packages: set[str] = set()  # Those that the named objects are from.
+        self.code_names: set[str] = set()  # Those that the job's own functions use.
         self._names: dict[int, tuple[str, type, object]] = {}
         self._atoms: dict[tuple[int, str], object] = {}
         ways = deque([*roots.items(), *((f"call {n}", frame) for n, frame in enumerate(program.frames))])
@@ -67,6 +71,7 @@ class Survey:
         witness = _Witness(item) if kind.__weakrefoffset__ else None if is_container else item
         self._names[id(item)] = name, kind, witness
         self.found[name] = item
+        self.packages.add(package_of(item))
 
     def _ways_from(self, name: str, item: Any) -> _Ways:
         if isinstance(item, FrameType | FunctionType | ModuleType | type):
@@ -75,10 +80,17 @@ class Survey:
             root = arrays.root_of(item)
             self.array_bytes += item.nbytes if root is item and not arrays.is_borrowed(item) else 0
             return [("base", root)]
+        if tensors.is_plain(item):
+            return [("storage", item.untyped_storage())]
+        if tensors.is_storage(item):
+            self.array_bytes += item.nbytes()
+            return ()
         if kinds.handle_name(item):
             return enumerate(kinds.carried_with(item))
         if type(item) in kinds.FILES:
             return ()
+        if type(item) is memoryview:
+            return [("base", item.obj)]
         return itertools.chain(self._members_of(item), [("class", type(item))])
 
     def _ways_from_code(self, name: str, item: FrameType | FunctionType | ModuleType | type) -> _Ways:
@@ -86,6 +98,7 @@ class Survey:
         if not (isinstance(item, FrameType) or is_local or self.program.owns(item)):
             return
         if isinstance(item, FunctionType):
+            self.code_names.update(names_in(item.__code__))
             if id(item.__globals__) not in self._names:
                 self._add(f"{name}/globals", item.__globals__)
             yield from ((f"import {module.__name__}", module) for module in self.program.imports(item))

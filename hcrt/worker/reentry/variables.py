@@ -11,9 +11,11 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from hcrt.wire.installed import HCRT, STANDARD, is_in_packages
+from hcrt.worker.reentry import kinds, memos
 from hcrt.worker.sources import names_in
 
 UNBOUND = object()
+MEMO = "its cached results"  # The name of that variable of a `functools.cache`.
 
 _PLACE_FIELDS = frozenset({"resumed", "attempt", "node", "nodes"})  # Those of `here()` that change.
 
@@ -23,7 +25,7 @@ def is_library_file(path: str) -> bool:
 
 
 class Variable(NamedTuple):
-    """A name and what holds it: globals, a closure's cell, a running call, a class or a function."""
+    """A name and what holds it: globals, a cell, a running call, a class, a function or a handle."""
 
     holder: Any
     name: str
@@ -37,11 +39,11 @@ class Variable(NamedTuple):
             with contextlib.suppress(ValueError):
                 return holder.cell_contents
             return UNBOUND
-        if isinstance(holder, FunctionType):
-            return getattr(holder, name)
-        return (vars(holder) if isinstance(holder, type) else holder).get(name, UNBOUND)
+        if isinstance(holder, dict | type):
+            return (vars(holder) if isinstance(holder, type) else holder).get(name, UNBOUND)
+        return memos.entries(holder) if name == MEMO else getattr(holder, name, UNBOUND)
 
-    def set(self, value: object) -> None:
+    def set(self, value: Any) -> None:
         holder, name = self
         if isinstance(holder, FrameType):
             with _locals_of(holder) as values:
@@ -52,6 +54,8 @@ class Variable(NamedTuple):
             holder.cell_contents = value
         elif isinstance(holder, dict):
             holder[name] = value
+        elif name == MEMO:
+            memos.refill(holder, value)
         else:
             setattr(holder, name, value)
 
@@ -82,7 +86,7 @@ class OwnCode:
         if isinstance(item, FunctionType):
             return self._owns(item.__code__.co_filename, item.__globals__)
         if isinstance(item, type):
-            if not item.__flags__ & 1 << 9 or item.__flags__ & 1 << 8:  # It is written in C.
+            if kinds.is_written_in_c(item):
                 return False
             module = sys.modules.get(item.__module__)
             return module is None or self.owns(module)

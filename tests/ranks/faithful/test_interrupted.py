@@ -29,6 +29,7 @@ PROGRAMS = [
     "counter_in_a_file",
     "updated_in_place",
     "timed_folder",
+    "caches_and_views",
 ]
 RARE = ["python_generator", "compressed", "database"]  # From each of these on, all saving is declined.
 INTERRUPTIONS = 8

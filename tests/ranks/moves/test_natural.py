@@ -8,6 +8,7 @@ import json
 import os
 import pkgutil
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
@@ -46,13 +47,23 @@ CARRIED = [
     "updated_in_place",
     "timed_folder",
     "pool_that_writes",
+    "caches_and_views",
+    "settings_of_libraries",
+    "installed_package",
+    "hdf5_in_steps",
+    "hdf5_between_loops",
+    *(
+        pytest.param(name, marks=pytest.mark.skipif(not find_spec(library), reason=f"needs {library}"))
+        for name, library in {"tensors_and_optimiser": "torch", "compiled_draws": "numba"}.items()
+    ),
 ]
 DECLINED = {
     "python_generator": "`squares`",
     "writer_thread": "thread that is running `collect`",
     "compressed": r"out\.[gx]z",
     "hdf5": r"out\.h5",
-    "hdf5_in_steps": "`h5`",
+    "handler_in_a_step": "logger `natural`",
+    "netcdf_before_the_loop": "`Dataset`",
     "database": r"out\.db",
     "database_before_the_loop": r"runs\.db before its loop",
     "c_library": "`libc",
