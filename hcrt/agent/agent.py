@@ -114,7 +114,14 @@ class Agent:
             self._residents = residents = Residents(
                 self._loop, agenda, meeting, machine, self._workers, self._left, self._handle
             )
-            starter = Starter(residents.roster, self._settings, self._env, self._template, self._spawner)
+            starter = Starter(
+                residents.roster,
+                self._settings,
+                self._env,
+                self._template,
+                self._spawner,
+                self._workers.places.path,
+            )
             residents.take_workers(starter, last)
             residents.start(self._preload_error(), self._ownership)
             self._loop.run(until=lambda: self._verdict or residents.is_over or self._is_called())

@@ -42,7 +42,13 @@ class Process(NamedTuple):
 
 class Starter:
     def __init__(
-        self, roster: Roster, settings: Settings, env: Mapping[str, str], template: Template, spawner: Spawner
+        self,
+        roster: Roster,
+        settings: Settings,
+        env: Mapping[str, str],
+        template: Template,
+        spawner: Spawner,
+        places: str,
     ) -> None:
         self._roster = roster
         self._settings = settings
@@ -50,6 +56,7 @@ class Starter:
         self._template = template
         self._names = lru_cache(16)(lambda nodes: ",".join(map(roster.network.name, nodes)))
         self._programs = Programs()
+        self._places = places
         self._spawner = spawner
         nodes = [roster.members[rank] for rank in roster.nodes if roster.nearby(rank)]
         self._is_oversubscribed = len(nodes) > len({cpu for node in nodes for cpu in node.cpus})
@@ -127,7 +134,12 @@ class Starter:
         if self._has_own_gpus and env.get("SLURM_JOB_ID") == self._env["SLURM_JOB_ID"]:
             env = {name: value for name, value in env.items() if name not in GPU_VARIABLES}
             env |= {name: self._env[name] for name in GPU_VARIABLES if name in self._env}
-        own = {"HCRT_RANK": str(spawn.rank), "HCRT_CUBE": self._settings.dir, "PWD": plan.cwd}
+        own = {
+            "HCRT_RANK": str(spawn.rank),
+            "HCRT_CUBE": self._settings.dir,
+            "HCRT_PLACES": self._places,
+            "PWD": plan.cwd,
+        }
         if plan.world:
             own["HCRT_NODES"] = self._names(plan.nodes)
         env |= plan.env

@@ -14,6 +14,7 @@ from math import inf
 
 from hcrt.agent import openmpi, processes
 from hcrt.agent.meter import Meter
+from hcrt.agent.places import Places
 from hcrt.agent.remnants import Remnants, describe
 from hcrt.agent.room import Room
 from hcrt.agent.singletons import SingletonWatch, why_unjoined
@@ -111,6 +112,7 @@ class Workers:
         self._cpus_of: Callable[[Sequence[int]], list[int]]
         self._own_children = own_children
         self._send = send
+        self.places = Places()
         self._tags = descendants.tags()
         self._crews: dict[int, _LocalCrew] = {}
         self._held: dict[tuple[int, int], _Worker] = {}  # By node and crew.
@@ -223,6 +225,7 @@ class Workers:
         old = worker.cpus or worker.spawn.cpus or self._cpus_of([worker.node])
         worker.node, worker.move, worker.cpus = node, 0, self._cpus_of(claim.nodes)
         self._held[node, claim.crew] = worker
+        self.places.publish(worker.tag, claim.place)
         if worker.cpus != old:
             descendants.rebind(descendants.tagged(worker.tag), old, worker.cpus)
         self._attach(worker)
@@ -454,6 +457,7 @@ class Workers:
         if not worker.move:
             del self._held[worker.node, spawn.crew]
         del self._by_tag[worker.tag], crew.workers[spawn.rank]
+        self.places.forget(worker.tag)
         self._forget_if_over(spawn.crew, crew)
         self._tell(worker, Exited(spawn.crew, code, finalised, error))
 

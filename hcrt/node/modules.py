@@ -10,7 +10,6 @@ from hcrt.node.records import ModuleRecord, Records
 from hcrt.node.shares import ShareFetcher
 from hcrt.node.uplink import Uplink
 from hcrt.wire import descendants, system
-from hcrt.wire import page as slots
 from hcrt.wire.agent import NEVER_STARTED, Attached, Claim, Exited, Released, Remark
 from hcrt.wire.blob import Blob
 from hcrt.wire.channel import Channel
@@ -69,7 +68,8 @@ class Modules:
         elif isinstance(command, Attach) and (record := self.records.take(command)):
             self._awaited[crew] = _Awaited(command, [], record)
             self._uplink.transcriber.arrive(record.transcript, command.own)
-            self._agent.send(Claim(crew, command.rank, command.own))
+            place = ",".join(map(self._uplink.network.name, command.nodes))
+            self._agent.send(Claim(crew, command.rank, command.own, place))
         elif isinstance(command, BarrierOut):
             self._agent.send(command)
         elif module := self._modules.get(crew):
@@ -118,8 +118,6 @@ class Modules:
             else Module(uplink, command.rank, attached, ends)
         )
         if isinstance(command, Attach) and awaited.record:
-            if ends[2:]:
-                slots.write_nodes(ends[3].fd, module.page, ",".join(map(uplink.network.name, command.nodes)))
             module.resume(awaited.record)
             uplink.tell(Reattached(attached.crew, command.move))
 

@@ -116,6 +116,7 @@ class Claim(Message):
     crew: int
     rank: int
     nodes: tuple[int, ...]  # Those whose CPUs the worker is to use.
+    place: str  # All of its job's, in the form of HCRT_NODES.
 
 
 class Remark(Message):

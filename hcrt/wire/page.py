@@ -1,7 +1,6 @@
 """A few integers that a worker and its node share, so that each knows without being woken."""
 
 import mmap
-import os
 
 JOB = 0  # The last job that the worker began.
 SINCE = 1  # When it began, in monotonic nanoseconds; 0 once it has returned.
@@ -14,16 +13,15 @@ STATE_BYTES = 7
 PRELUDE = 8  # Nanoseconds that the job has spent outside its loops, which a move spends again.
 EMBEDDED = 9  # The last job that called `hcrt.net.embed`.
 ENDING = 10  # Set by the node before it signals the worker to end, so that other SIGTERMs can be told apart.
-NODES_VERSION = 11  # Of the text behind the integers: 0 until the module has moved, and odd while it changes.
+REPEATING = 11  # Not 0 while the code before the loop runs again, whose output the job has printed before.
 CPU_BEFORE = 12  # Microseconds that a warm worker and its children had used before the job.
 MEMORY_LEFT = 13  # Bytes that earlier jobs have left in it.
 SAMPLED = (
     14  # Three that the agent writes: a job's SINCE, its peak memory so far, and that of its mapped files.
 )
-REPEATING = 17  # Not 0 while the code before the loop runs again, whose output the job has printed before.
-IN_MOVE, IN_ATTEMPT = 1, 2
 
-SIZE = 144
+SIZE = 136
+IN_MOVE, IN_ATTEMPT = 1, 2  # The values of REPEATING.
 
 
 def private_page(job: int) -> memoryview:
@@ -35,19 +33,3 @@ def private_page(job: int) -> memoryview:
 
 def map_page(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, SIZE)).cast("q")
-
-
-def write_nodes(fd: int, page: memoryview, names: str) -> None:
-    """Tell a worker where its job now is, in the form of HCRT_NODES."""
-    page[NODES_VERSION] += 1
-    os.ftruncate(fd, SIZE + os.pwrite(fd, names.encode(), SIZE))
-    page[NODES_VERSION] += 1
-
-
-def read_nodes(fd: int, page: memoryview) -> str:
-    """Return what `write_nodes` has last written, if anything."""
-    while version := page[NODES_VERSION]:
-        names = os.pread(fd, os.fstat(fd).st_size, SIZE)
-        if version % 2 == 0 and version == page[NODES_VERSION]:
-            return names.decode()
-    return ""

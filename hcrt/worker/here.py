@@ -1,8 +1,9 @@
 """Where a job finds itself."""
 
 import os
-import sys
 from typing import NamedTuple
+
+from hcrt.wire import descendants
 
 
 class Here(NamedTuple):
@@ -35,6 +36,11 @@ def here() -> Here:
 
 
 def _after_a_move() -> str:
-    """Return the job's nodes if this process has changed nodes, and is one that hcrt can tell."""
-    link = sys.modules.get("hcrt.worker.link")  # Any other process is spared the import.
-    return link.current.moved_to() if link and link.current else ""
+    """Return the job's nodes if they have changed, from the file that `agent.places` describes."""
+    try:
+        with open(os.environ["HCRT_PLACES"], "rb", buffering=0) as file:
+            lines = file.readall()
+    except (KeyError, OSError):  # A launcher or a container has taken this process out of the agent's reach.
+        return ""
+    tag = b"%d" % descendants.tag_of(0)
+    return next((words[0].decode() for words in map(bytes.split, lines.splitlines()) if tag in words[1:]), "")

@@ -51,9 +51,6 @@ class Link:
         except BlockingIOError:
             return False
 
-    def moved_to(self) -> str:
-        return slots.read_nodes(WORKER_FDS.page, self.page)
-
     def pending(self) -> bool:
         return self._channel.buffered or bool(self._poll.poll(0))
 

@@ -150,3 +150,15 @@ def test_cpu_binding_follows_and_a_dead_target_costs_the_job_nothing(tmp_path):
         until(lambda: not psutil.pid_exists(pid))
     finally:
         cube.close()
+
+
+def test_here_follows_a_move_behind_a_wrapper(stage):
+    script = "import hcrt; print(hcrt.here().nodes, flush=True); input(); print(hcrt.here().nodes)"
+    (stage.folder / "where.py").write_text(script)
+    wrapper = (
+        f"(while [ ! -e end ]; do sleep 0.01; done; echo) | {sys.executable} where.py | tee seen-$HCRT_RANK"
+    )
+    job = stage.run(["sh", "-c", wrapper], ranks=2, on="00*")
+    until(lambda: sum(path.stat().st_size > 0 for path in stage.folder.glob("seen-*")) == 2)
+    before, after = stage.record(job)["nodes"], stage.cube.migrate(job, "11*")
+    assert [done.stdout for done in stage.end(job)] == [f"{tuple(before)}\n{tuple(after)}\n"] * 2
