@@ -47,6 +47,7 @@ from hcrt.wire.control import (
     ModuleMessage,
     NodeCommand,
     NodeNews,
+    Preview,
     Probe,
     Quit,
     Restore,
@@ -63,7 +64,9 @@ from hcrt.wire.transcript import Transcript
 _FromAgent = (
     Leave | Attached | Released | Remark | Exited | Joined | BarrierIn | Failed | Usage | Crowded | Keep
 )
-_decode_header = msgspec.msgpack.Decoder(Hold | Restore | RecordHeader | Probe | Envelopes | Taken).decode
+_decode_header = msgspec.msgpack.Decoder(
+    Hold | Preview | Restore | RecordHeader | Probe | Envelopes | Taken
+).decode
 
 
 class Node:
@@ -174,7 +177,7 @@ class Node:
 
     def _deliver(self, delivery: Delivery) -> None:
         match header := _decode_header(delivery.header):
-            case Hold() | Restore():
+            case Hold() | Preview() | Restore():
                 self._handle_host(HOST, header, [Blob.of(delivery.body)])
             case RecordHeader():
                 self._modules.records.arrive(header, delivery.body)

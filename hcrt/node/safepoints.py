@@ -1,5 +1,6 @@
 """A node's part in pausing a module between steps, and in sending its state away."""
 
+import os
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -21,9 +22,11 @@ from hcrt.wire.control import (
     Position,
     Prepare,
     Prepared,
+    Preview,
     Restore,
     Save,
     Saved,
+    Sending,
 )
 from hcrt.wire.loop import Timer
 from hcrt.wire.threads import in_thread
@@ -64,7 +67,10 @@ class SafePoints:
             # One that is let go of stays in the pool, where the fabric finds it.
             self._room = [blob] if blob and command.leaves else []
             self._uplink.loop.after(_ROOM_SECONDS, self._room.clear)  # The move may be given up.
-            self._uplink.tell(Prepared(command.crew))
+            if command.leaves:
+                self._uplink.tell(Prepared(command.crew))
+            else:
+                self._channel.send(command)  # The new worker has memory to make ready too.
 
         # At the destination the state is held twice: as it arrives, and in the new process.
         if error := memory.shortage(command.size * (1 if command.leaves else 2) * command.ranks):
@@ -89,10 +95,9 @@ class SafePoints:
     def save(self, command: Save) -> None:
         self._command = command
         self._channel.send(command, self._room)
-        self._room.clear()
 
     def saved(self, saved: Saved, blobs: Sequence[Blob]) -> None:
-        command = self._command
+        command, room = self._command, self._room.pop() if self._room else None
         if command is None or command.pause != saved.pause:
             return
 
@@ -116,7 +121,15 @@ class SafePoints:
                 saved.path = tuple(receipt.paths[0])
             self._uplink.tell(saved)
 
-        self._uplink.fabric.send(command.node, encode(Restore(command.successor)), blobs[0], done=done)
+        state = blobs[0]
+        heading = os.pread(state.fd, state.size - saved.heading, saved.heading)
+        if (
+            room and state.size <= room.size and os.path.sameopenfile(room.fd, state.fd)
+        ):  # It is mapped already.
+            room.view, room.size, state = room.view[: state.size], state.size, room
+        self._uplink.tell(Sending(self._crew, saved.pause))
+        self._uplink.fabric.send(command.node, encode(Preview(command.successor)), heading)
+        self._uplink.fabric.send(command.node, encode(Restore(command.successor)), state, done=done)
 
     def close(self) -> None:
         if self._timer:

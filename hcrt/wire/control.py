@@ -130,6 +130,14 @@ class Restore(ModuleMessage):
     """The blob with this is the state to go on from."""
 
 
+class Preview(ModuleMessage):
+    """The blob with this is the heading of a state that is on its way."""
+
+
+class Enter(ModuleMessage):
+    """Every old rank has been saved, so the code before the loop may run while the state travels."""
+
+
 class Detach(ModuleMessage):
     """Give the running worker back to the agent, and send the module's record to this node."""
 
@@ -228,6 +236,8 @@ NodeCommand = (
     | Prepare
     | Save
     | Restore
+    | Preview
+    | Enter
     | Detach
     | Attach
     | Forget
@@ -335,6 +345,13 @@ class Saved(ModuleMessage):
     size: int = 0
     path: tuple[int, ...] = ()
     xxh3: str = ""  # The checksum of a state that the node has written.
+    heading: int = 0  # Where that begins in the state.
+
+
+class Sending(ModuleMessage):
+    """The module has been saved, and its state has set out for its successor."""
+
+    pause: int
 
 
 class Waiting(ModuleMessage):
@@ -417,6 +434,7 @@ NodeEvent = (
     | Pace
     | Position
     | Saved
+    | Sending
     | Waiting
     | Prepared
     | Restored

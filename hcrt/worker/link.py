@@ -13,7 +13,7 @@ from hcrt.wire import page as slots
 from hcrt.wire.agent import WORKER_FDS, Setup
 from hcrt.wire.blob import POOL_SECONDS, Blob, trim_pool
 from hcrt.wire.channel import Channel
-from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, NodeCommand
+from hcrt.wire.control import NEVER, STEP_BITS, HoldAt, NodeCommand, Restore
 from hcrt.wire.mail import ForWorker
 from hcrt.wire.requests import Message
 
@@ -32,6 +32,7 @@ class Link:
         self.hold = HoldAt(self.setup.crew, 0, NEVER)  # The latest such command.
         self.progress: Any = None  # The running job's `LoopProgress`, which is built on this link.
         self.mail: deque[tuple[ForWorker, list[Blob]]] = deque()  # Not yet looked at.
+        self._states: list[Blob] = []
         os.register_at_fork(after_in_child=_disown)
 
     def send(self, event: Message, blobs: Sequence[Blob] = ()) -> None:
@@ -74,9 +75,17 @@ class Link:
         command, blobs = self._channel.receive()
         if isinstance(command, HoldAt):
             self.hold = command
+        elif isinstance(command, Restore):
+            self._states.append(blobs[0])
         elif self.progress and isinstance(command, ForWorker):
             self.mail.append((command, blobs))
         return command, blobs
+
+    def await_state(self) -> Blob:
+        """Return the state to go on from, which may have come while another command was awaited."""
+        while not self._states:
+            self.receive(serve_mpi=True)
+        return self._states.pop()
 
     def begin(self, job: int) -> None:
         page = self.page

@@ -14,16 +14,22 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
     NEVER,
     STEP_BITS,
+    Enter,
     HoldAt,
     Obstacle,
     Pace,
     Position,
+    Prepare,
+    Prepared,
+    Preview,
     Restore,
     Restored,
     Save,
@@ -54,13 +60,23 @@ _UNSEEN_MESSAGES = (
 
 def await_snapshot(node: Link) -> "Snapshot":
     """Tell the host that this module is ready for the state to go on from, and return it."""
-    from hcrt.worker.reentry import loops
+    from hcrt.worker.reentry import loops  # noqa: F401  # Now, and not while the job is paused.
+    from hcrt.worker.reentry.snapshot import Snapshot
 
     node.send(Waiting(node.setup.crew))
-    while True:
+    heading, may_enter, reserve = None, False, []
+    while not (heading and may_enter):
         command, blobs = node.receive()
-        if isinstance(command, Restore):
-            return loops.Snapshot(blobs[0])  # type: ignore[attr-defined]
+        heading = blobs[0] if isinstance(command, Preview) else heading
+        may_enter |= isinstance(command, Enter)
+        if isinstance(command, Prepare):
+            # Pages that have just been freed need not be reclaimed, compacted or fetched from a hypervisor.
+            with contextlib.suppress(MemoryError):
+                reserve.append(np.ones(command.size, np.uint8))
+            node.send(Prepared(command.crew))
+        if isinstance(command, Restore) and not heading:  # It is a checkpoint.
+            return Snapshot.of(node.await_state())
+    return Snapshot.ahead_of(heading, node.await_state)
 
 
 class LoopProgress:
@@ -316,7 +332,7 @@ class LoopProgress:
         return self._node.receive()
 
     def _save(self, command: Save, point: int, loop: "LoopCall", state: object, room: Blob | None) -> None:
-        from hcrt.worker.reentry.snapshot import Heading
+        from hcrt.worker.reentry.snapshot import Heading, heading_offset
 
         setup, is_move = self._node.setup, command.node is not None
         saved, blobs = Saved(command.crew, command.pause), []
@@ -330,6 +346,7 @@ class LoopProgress:
             self._check_process(is_move)
             blobs = [self._recorder.save(loop, state, heading, room, neighbours)]
             saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
+            saved.heading = heading_offset(blobs[0])
         except Declined as why:
             saved.error = str(why)
         except Exception as error:

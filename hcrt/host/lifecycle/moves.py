@@ -2,7 +2,7 @@
 
 1. A crew starts at each target, and both ends make memory ready, while the jobs keep running.
 2. The jobs pause, and each module's state crosses the fabric to its successor.
-3. The successors enter the jobs again, and hold at the same safe points.
+3. Meanwhile the successors enter the jobs again. They hold at the same safe points.
 4. Only then are the old crews ended, and the new ones let go.
 """
 
@@ -20,6 +20,7 @@ from hcrt.schedule.mover import Reports
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import (
     NEVER,
+    Enter,
     Failed,
     Gone,
     HoldAt,
@@ -28,6 +29,7 @@ from hcrt.wire.control import (
     Prepared,
     Report,
     Restored,
+    Sending,
     Waiting,
     unspool,
 )
@@ -46,6 +48,7 @@ class StateMove:
         self._pauses: dict[Run, Pause] = {}
         self._paused_at = 0.0
         self._waiting = self._restored = 0  # The successors' ranks that are ready for a state, and have it.
+        self._sending = 0
         self._unprepared: set[tuple[Crew, int]] = set()
         self._ranks = sum(len(run.crew.nodes) for run in runs)
         for run in runs:
@@ -58,6 +61,13 @@ class StateMove:
             self._prepared(run.crew, rank, message.error)
         elif not (pause := self._pauses.get(run)):
             return
+        elif isinstance(message, Sending):
+            self._sending += message.pause == pause.serial
+            if (
+                self._sending == self._ranks
+            ):  # Any earlier, they could change a file that a rank has yet to save.
+                for successor in self._successors.values():
+                    successor.send(Enter(successor.id))
         elif error := pause.handle(rank, message, blobs):
             self.abort(error)
         elif run.phase == "pausing" and all(pause.is_held for pause in self._pauses.values()):

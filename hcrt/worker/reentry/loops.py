@@ -207,10 +207,10 @@ def _check_threads() -> None:
 def _memory_check(is_move: bool, prepared: int, neighbours: int) -> Callable[[int], None]:
     """Return a function that declines a size of snapshot for which there is too little memory.
 
-    In a move there is a second snapshot at the destination, and a second process. The nodes may have
-    `prepared` room for both snapshots.
+    In a move there is a second snapshot at the destination, and a second process. So much room may have been
+    `prepared` for each of the three.
     """
-    free, process = memory.available(), memory.private_bytes() if is_move else 0
+    free, process = memory.available(), max(memory.private_bytes() - prepared, 0) if is_move else 0
 
     def admit(size: int) -> None:
         if why := memory.shortage(neighbours * ((1 + is_move) * max(size - prepared, 0) + process), free):

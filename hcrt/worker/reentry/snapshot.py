@@ -12,8 +12,8 @@ import pickle
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -99,16 +99,29 @@ class Heading(NamedTuple):
 
 
 class Snapshot:
-    def __init__(self, blob: Blob) -> None:
-        self._blob = blob
-        magic, offset = _FRONT.unpack(os.pread(blob.fd, _FRONT.size, 0))
-        if magic == _MAGIC:
-            with self._open(offset) as file:
-                self.heading = Heading(**pickle.load(file))
-        else:
-            parts = iter(pickles.unpack(blob.view))
-            mark, point, mailbox, counts = _Format1(io.BytesIO(next(parts))).load()
-            self.heading = Heading(mark, point, [[next(parts) for _ in range(n)] for n in counts], mailbox)
+    def __init__(self, heading: Heading, await_content: Callable[[], Blob]) -> None:
+        self.heading = heading
+        self._await_content = await_content
+
+    @classmethod
+    def of(cls, blob: Blob) -> Self:
+        if offset := heading_offset(blob):
+            with _open(blob, offset) as file:
+                return cls(Heading(**pickle.load(file)), lambda: blob)
+        parts = iter(pickles.unpack(blob.view))
+        mark, point, mailbox, counts = _Format1(io.BytesIO(next(parts))).load()
+        return cls(
+            Heading(mark, point, [[next(parts) for _ in range(n)] for n in counts], mailbox), lambda: blob
+        )
+
+    @classmethod
+    def ahead_of(cls, heading: Blob, await_content: Callable[[], Blob]) -> Self:
+        """Return one whose heading has come before the rest."""
+        return cls(Heading(**pickle.loads(heading.view)), await_content)
+
+    @cached_property
+    def _blob(self) -> Blob:
+        return self._await_content()
 
     def load(self, loop: int, survey: Survey) -> Loader:
         """Restore what a loop's record holds, in place where the survey has found counterparts."""
@@ -117,7 +130,7 @@ class Snapshot:
         def read_block(number: int, memory: memoryview) -> None:
             _in_pieces(lambda piece, at: os.preadv(self._blob.fd, [piece], at), memory, offsets[number])
 
-        with self._open(start) as file:
+        with _open(self._blob, start) as file:
             loader = Loader(file, survey, read_block)
             loader.run()
         return loader
@@ -128,10 +141,17 @@ class Snapshot:
         generators.set_state(random_state)
         return state
 
-    def _open(self, offset: int) -> io.BufferedReader:
-        file = open(f"/proc/self/fd/{self._blob.fd}", "rb")  # noqa: SIM115
-        file.seek(offset)
-        return file
+
+def heading_offset(snapshot: Blob) -> int:
+    """Return where a snapshot's heading begins, or 0 if it is of format 1."""
+    magic, offset = _FRONT.unpack(os.pread(snapshot.fd, _FRONT.size, 0))
+    return offset if magic == _MAGIC else 0
+
+
+def _open(blob: Blob, offset: int) -> io.BufferedReader:
+    file = open(f"/proc/self/fd/{blob.fd}", "rb")  # noqa: SIM115
+    file.seek(offset)
+    return file
 
 
 def _in_pieces(copy: Callable[[memoryview, int], object], memory: memoryview, offset: int) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import hcrt
 from hcrt.schedule.records import Checkpointed
-from tests.helpers.cubes import by_value, until
+from tests.helpers.cubes import by_value, until, world
 from tests.helpers.moves import TIMEOUT, await_file
 from tests.helpers.program import Shell, finish
 
@@ -107,3 +107,28 @@ def test_what_a_functions_module_writes_as_it_is_imported_survives_a_move(tmp_pa
         finish(process, 0)
     assert shell.read("out/log").split() == [str(i) for i in range(hcrt.results(tmp_path / "d")["it"])]
     assert shell.read("printed") == "imported\n"
+
+
+def test_no_successor_touches_a_file_that_a_slower_rank_has_yet_to_save(stage):
+    class Slow:
+        def __getstate__(self):
+            time.sleep(0.3 * hcrt.here().rank)
+            return {}
+
+    def job():
+        if hcrt.here().rank == 0:
+            Path("all").write_text("heading\n")
+        world().Barrier()
+        with open("all", "a") as out:
+            hcrt.iterate(
+                lambda state, _: time.sleep(0.005) or state,
+                Slow(),
+                until=lambda _: world().bcast(os.path.exists("end")),
+            )
+            print("end", file=out)
+
+    moved = stage.submit(2, job, cwd=stage.folder)
+    stage.await_movable(moved)
+    stage.cube.migrate(moved)
+    stage.end(moved)
+    assert (stage.folder / "all").read_text() == "heading\nend\nend\n"

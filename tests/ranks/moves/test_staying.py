@@ -64,7 +64,7 @@ class Brittle:
 
 def test_a_state_that_cannot_be_unpickled(stage):
     job = stage.loop("00*", extra=Brittle)
-    stays(stage, job, "entered again, rank . raised ValueError")
+    stays(stage, job, "entered again, rank . cannot restore the state: ValueError")
     assert stage.end(job) == HOME
 
 
