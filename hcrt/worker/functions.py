@@ -32,7 +32,8 @@ from hcrt.worker.cuda import GpuCheck
 from hcrt.worker.growth import Growth
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.process import ProcessState
-from hcrt.worker.progress import LoopProgress, await_snapshot
+from hcrt.worker.progress import LoopProgress
+from hcrt.worker.resuming import await_snapshot
 from hcrt.worker.streams import StandardStreams
 from hcrt.worker.usage import SHORTEST_JOB, STALE, JobUsage
 

@@ -14,33 +14,25 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
 from hcrt.store.rundir import RunDirectory
 from hcrt.wire import page as slots
 from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
     NEVER,
     STEP_BITS,
-    Enter,
     HoldAt,
     Obstacle,
     Pace,
     Position,
-    Prepare,
-    Prepared,
-    Preview,
-    Restore,
     Restored,
     Save,
     Saved,
-    Waiting,
 )
 from hcrt.worker import generators, leftovers, sources
 from hcrt.worker.causes import describe, exit_code
 from hcrt.worker.link import Link, live_mpi
 from hcrt.worker.mailbox import Mailbox, MailboxState
-from hcrt.worker.reentry import Declined
+from hcrt.worker.reentry import Declined, threads
 
 if TYPE_CHECKING:  # They are imported when a job first needs them, which most never do.
     from hcrt.worker.reentry.files import JobFiles
@@ -56,27 +48,6 @@ _UNSEEN_MESSAGES = (
     "use MPICH with UCX, or set MPIR_CVAR_CH4_OFI_ENABLE_TAGGED=0 for its libfabric, "
     "or leave the choice of Open MPI's pml and btl to hcrt"
 )
-
-
-def await_snapshot(node: Link) -> "Snapshot":
-    """Tell the host that this module is ready for the state to go on from, and return it."""
-    from hcrt.worker.reentry import loops  # noqa: F401  # Now, and not while the job is paused.
-    from hcrt.worker.reentry.snapshot import Snapshot
-
-    node.send(Waiting(node.setup.crew))
-    heading, may_enter, reserve = None, False, []
-    while not (heading and may_enter):
-        command, blobs = node.receive()
-        heading = blobs[0] if isinstance(command, Preview) else heading
-        may_enter |= isinstance(command, Enter)
-        if isinstance(command, Prepare):
-            # Pages that have just been freed need not be reclaimed, compacted or fetched from a hypervisor.
-            with contextlib.suppress(MemoryError):
-                reserve.append(np.ones(command.size, np.uint8))
-            node.send(Prepared(command.crew))
-        if isinstance(command, Restore) and not heading:  # It is a checkpoint.
-            return Snapshot.of(node.await_state())
-    return Snapshot.ahead_of(heading, node.await_state)
 
 
 class LoopProgress:
@@ -158,7 +129,6 @@ class LoopProgress:
             if point >> STEP_BITS > self._loops:
                 recorder.leave(loop, state)
                 return state
-            self._take_over(point)
         step, until, steps = loop
         last_point = first_point + (_LAST_STEP if steps is None else steps)
         hold_at, next_point = slots.HOLD_AT, slots.NEXT_POINT
@@ -169,7 +139,10 @@ class LoopProgress:
                 state = initial.pop()() if callable(initial[0]) else initial.pop()
             page[slots.FIRST_STEP], page[slots.STEPS] = point - first_point, min(steps or 0, _LAST_STEP)
             page[slots.STATE_BYTES] = recorder.estimate(state)
-            page[next_point], page[slots.LOOP_SINCE] = point, time.monotonic_ns()
+            page[next_point] = point
+            if resumed:
+                self._take_over(point)
+            page[slots.LOOP_SINCE] = time.monotonic_ns()
             if self._loops == 1 and not resumed:
                 self._node.send(Pace(self._node.setup.crew, page[slots.JOB], True))
             self._report(obstacle)
@@ -299,20 +272,26 @@ class LoopProgress:
         if has_files:
             with self._reentering():
                 self._files.detach(self._recorder.streams)
+        if self._snapshot.heading.is_move:  # The host may want a checkpoint as soon as the move is over.
+            node.page[slots.LOOP_SINCE] = time.monotonic_ns()
         self._snapshot = None
         node.send(Restored(node.setup.crew))
         # Until the host says so, the old module may be the one that goes on.
         while not isinstance(node.receive(serve_mpi=True)[0], HoldAt):
             pass
+        self._holding = True
         if has_files:
             self._files.attach(point, self._crew)
+        self._holding = False
         self._recorder.streams.clear()
         self.open_mailbox().resume()
+        self._stop_if_ending()
 
     def _hold(self, point: int, loop: "LoopCall", state: object) -> None:
         node, self._holding = self._node, True
         while node.pending():
             node.receive()
+        threads.await_tasks()
         self._files.flush()  # Ranks may share a file, whose size each takes once all are holding.
         while point >= node.hold.point:
             node.send(Position(node.setup.crew, node.hold.pause, point, True))
@@ -340,10 +319,10 @@ class LoopProgress:
             self._mark, point, [], self._mailbox.state if self._mailbox else None, is_move=is_move
         )
         neighbours = setup.size if setup.on_one_machine else min(setup.size, os.cpu_count() or 1)
-        self._files.pass_point(point)
         self._has_reported = False
         try:
-            self._check_process(is_move)
+            self._check_process(is_move)  # First: what a thread did after the point would be taken back.
+            self._files.pass_point(point)
             blobs = [self._recorder.save(loop, state, heading, room, neighbours)]
             saved.size = self._node.page[slots.STATE_BYTES] = blobs[0].size
             saved.heading = heading_offset(blobs[0])
@@ -354,6 +333,7 @@ class LoopProgress:
         self._node.send(saved, blobs)
 
     def _check_process(self, is_move: bool) -> None:
+        threads.check()
         if mpi := live_mpi():
             check = leftovers.of(mpi, self._node.setup.on_one_machine)
             if not check.proved:

@@ -12,7 +12,8 @@ from mpi4py.run import set_abort_status
 from hcrt.wire.control import Failed, Returned
 from hcrt.worker import generators, link, sources
 from hcrt.worker.causes import describe, exit_code
-from hcrt.worker.progress import LoopProgress, await_snapshot
+from hcrt.worker.progress import LoopProgress
+from hcrt.worker.resuming import await_snapshot
 
 
 def run(node: link.Link, arguments: list[str]) -> None:

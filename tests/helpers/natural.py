@@ -13,9 +13,11 @@ import ctypes
 import dataclasses
 import functools
 import gzip
+import io
 import itertools
 import json
 import logging
+import logging.handlers
 import lzma
 import multiprocessing
 import os
@@ -30,6 +32,7 @@ import tempfile
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -639,6 +642,57 @@ def netcdf_before_the_loop():
     loop(lambda *_: None)
     with Dataset("out.nc") as file:
         return file.runs, os.remove("out.nc")
+
+
+def captured_output():
+    logger, target = logging.getLogger("buffered"), logging.FileHandler("log", "w")
+    logger.addHandler(handler := logging.handlers.MemoryHandler(100, target=target))
+    with contextlib.redirect_stdout(io.StringIO()):
+        logger.warning("heading")
+        loop(lambda _, i: print(i) or logging.getLogger("buffered").warning(i))
+        printed = sys.stdout.getvalue()
+    logger.removeHandler(handler)
+    handler.close()
+    target.close()
+    return printed
+
+
+def resized_and_set_on_a_module():
+    cells = np.zeros(1)
+
+    def step(_, i):
+        cells.resize(i + 2, refcheck=False)
+        cells[-1] = csv.total = getattr(csv, "total", 0) + i
+
+    loop(step)
+    return cells.tolist(), vars(csv).pop("total")
+
+
+def saved_in_the_background():
+    with ThreadPoolExecutor(1) as pool:
+
+        def step(_, i):
+            pool.submit(time.sleep, 0.1 * (i == SAVED_AT - 1))
+            pool.submit(np.save, f"{i}.npy", i)
+
+        loop(step)
+
+
+def finished_stages_are_skipped():
+    for stage in range(3):
+        if not os.path.exists(f"stage-{stage}"):
+            total = hcrt.iterate(lambda total, i: pause(i * (stage == 1)) or total + stage, 0, STEPS)  # noqa: B023
+            Path(f"stage-{stage}").write_text(str(total))
+
+
+def counted_by_id():
+    items, counts = [[], []], collections.Counter()
+    loop(lambda _, i: counts.update([id(items[i % 2])]))
+    return list(counts.values())
+
+
+def reading_input():
+    return input(), loop(lambda lines, _: [*lines, input()], list)
 
 
 def result(names):

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-from hcrt.wire.installed import HCRT
+from hcrt.wire.installed import HCRT, is_library_file
 from hcrt.worker.reentry import descriptors
-from hcrt.worker.reentry.variables import is_library_file
 
 _PROGRAMS = frozenset({"os.system", "os.posix_spawn", "subprocess.Popen"})
 _LOCKS = frozenset({"fcntl.flock", "fcntl.lockf"})

@@ -7,6 +7,7 @@ import gc
 import os
 import stat
 import sys
+from collections import Counter
 from typing import Any, NamedTuple
 
 from hcrt.wire import system
@@ -45,6 +46,10 @@ def path_of(fd: int) -> str | None:
     return None
 
 
+def looks_like_address(number: int) -> bool:
+    return _LOWEST_ADDRESS <= number < _HIGHEST_ADDRESS and number % 8 == 0
+
+
 def is_address(number: int) -> bool:
     if not _LOWEST_ADDRESS <= number < _HIGHEST_ADDRESS:
         return False
@@ -77,6 +82,10 @@ def check(streams: list[Stream]) -> None:
     for stream in streams:
         if stream.fd in packed or not (stream.file or stream.flags & os.O_APPEND):
             raise Declined(f"has {stream.path} open in a library that keeps its own buffers")
+    positioned = Counter(stream.path for stream in streams if not stream.flags & os.O_APPEND)
+    for stream in streams:
+        if positioned[stream.path] > 1 or (stream.file and not stream.file.seekable()):
+            raise Declined(f"writes {stream.path} through a second descriptor, as after `os.dup2`")
 
 
 def flush(streams: list[Stream]) -> None:

@@ -79,7 +79,16 @@ def carried_with(handle: Any) -> list[object]:
 
 def attributes_of(handle: Any) -> tuple[str, ...]:
     """Return those of a handle's attributes that steps change and code may look at."""
-    return {"tqdm": ("n", "total", "desc"), "Filterer": ("level",)}.get(handle_name(handle), ())
+    if handle_name(handle) != "Filterer":
+        return ("n", "total", "desc") if handle_name(handle) == "tqdm" else ()
+    parts = vars(handle)
+    if type(handle).__module__.partition(".")[0] == "logging":
+        names = {"level", "filters", "buffer"}
+    else:
+        names = parts.keys() - {"lock", "stream", "manager", "parent", "handlers", "_cache"}
+    return tuple(
+        sorted(names & parts.keys() | ({"stream"} if type(parts.get("stream")) is io.StringIO else set()))
+    )
 
 
 def fingerprint(handle: Any) -> object:
@@ -87,6 +96,8 @@ def fingerprint(handle: Any) -> object:
     match handle_name(handle):
         case "Comm" if handle:
             return handle.rank, handle.size
+        case "lock":
+            return handle.locked() or None
         case "SuperLU":
             return handle.solve(np.ones(handle.shape[0], np.float32)).tobytes()
     return None

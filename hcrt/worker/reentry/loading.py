@@ -266,6 +266,10 @@ class Loader(pickle.Unpickler):
     def _do_standard_stream(self, fd: int) -> object:
         return sys.stdout if fd == 1 else sys.stderr
 
+    def _do_flushed(self, stream: IO[Any]) -> object:
+        stream.flush()
+        return stream
+
     def _do_closed_file(self, name: str | None, file_name: str, is_text: bool) -> object:
         found: Any = self._survey.found.get(name or "")
         if type(found) not in kinds.FILES:

@@ -6,9 +6,7 @@ import marshal
 import os
 import sys
 import tempfile
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import IO, Any, NamedTuple
@@ -17,12 +15,12 @@ from hcrt.wire import memory, system
 from hcrt.wire.blob import Blob
 from hcrt.worker import spies
 from hcrt.worker.causes import describe
-from hcrt.worker.reentry import Declined, appends, descriptors, packages, process, saving
+from hcrt.worker.reentry import Declined, appends, descriptors, packages, process, rounds, saving
 from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.files import JobFiles
 from hcrt.worker.reentry.snapshot import Heading, Record, RecordFile, Snapshot
 from hcrt.worker.reentry.survey import Survey
-from hcrt.worker.reentry.variables import OwnCode, is_library_file
+from hcrt.worker.reentry.variables import OwnCode
 
 PYTHON = sys.implementation.cache_tag or ""
 
@@ -46,6 +44,7 @@ class LoopRecorder:
         self._files = files
         self._survey: Survey | None = None
         self._initial: list[object] = []
+        self._rounds: rounds.Rounds = []
         self._process = process.ProcessChanges()
         self._packages = packages.PackageData()
         self._spill: IO[bytes] | None = None
@@ -62,12 +61,15 @@ class LoopRecorder:
             "until": loop.until,
             "initial": initial,
             "generators": process.generators(),
+            "output": process.output(),
         }
         self._initial = [initial] if callable(initial) else []
         with self._bookkeeping("has variables that hcrt cannot look into:"):
             self._survey = Survey(OwnCode(caller), roots, keep=restoring)
+            self._rounds = rounds.rounds_of(self._survey.program.frames)
             self._process.enter_loop()
             self._packages.watch(self._survey.packages, self._survey.program)
+            self._process.watch(self._survey.modules)
 
     def watching_imports(self) -> contextlib.AbstractContextManager[object]:
         """Return a context in which the data of what the job imports is noted too."""
@@ -123,7 +125,6 @@ class LoopRecorder:
         if self.obstacle:
             raise Declined(self.obstacle)
         assert self._survey
-        _check_threads()
         self._check_appends()
         with self._files.unobserved():
             self._files.check(descriptors.mapped_paths())
@@ -133,8 +134,11 @@ class LoopRecorder:
             if self._kept:
                 file.copy(self._kept)
             libraries = {"settings": self._process.settings(), "packages": self._packages.changes()}
+            libraries["attributes"] = self._process.attributes(self._survey.code_names)
             roots = self._roots(loop, state) | libraries
-            record, saved = file.add(self._survey, roots, [*self._survey.program.frames])
+            record, saved = file.add(
+                self._survey, roots, [*self._survey.program.frames, *process.output_variables()]
+            )
             files = self._files.save(saved.read, saved.mapped, not heading.is_move)
             records, is_aware = [*self._records, record], self._survey.program.asks_if_resumed()
             file.finish(heading._replace(records=records, files=files, python=PYTHON, is_aware=is_aware))
@@ -150,6 +154,11 @@ class LoopRecorder:
         else:
             loader = snapshot.load(number, survey)
             roots, self.streams = loader.roots, loader.streams
+            for (name, saved), (_, fresh) in zip(roots.get("rounds", ()), self._rounds, strict=False):
+                if saved != fresh:
+                    raise Declined(f"has reached its loop with another `{name}` than at first")
+            for module, name, value in roots.get("attributes", ()):
+                setattr(module, name, value)
             process.restore(roots["process"], roots.get("settings", {}))
             packages.apply(roots.get("packages", []))
             loop, state = LoopCall(roots["step"], roots["until"], roots["steps"]), roots[saving.STATE]
@@ -169,7 +178,7 @@ class LoopRecorder:
         assert self._survey
         calls = [(marshal.dumps(frame.f_code), frame.f_lasti) for frame in self._survey.program.frames]
         common = {"generators": process.generators(), "process": self._process.state()}
-        return {saving.CALLS: calls, **common, saving.STATE: state, **loop._asdict()}
+        return {saving.CALLS: calls, "rounds": self._rounds, **common, saving.STATE: state, **loop._asdict()}
 
     @contextlib.contextmanager
     def _bookkeeping(self, failure: str) -> Iterator[None]:
@@ -192,16 +201,6 @@ class _Nowhere:
 def _admit_kept(size: int) -> None:
     if size > _MOST_KEPT_BYTES:
         raise saving.NoRoom(_TOO_MANY)
-
-
-def _check_threads() -> None:
-    """Decline if another thread is in the job's own code, since it is at no safe point."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # It would also make a cycle that keeps the state alive.
-    for innermost in frames.values():
-        for frame, _ in traceback.walk_stack(innermost):
-            if not is_library_file(frame.f_code.co_filename):
-                raise Declined(f"has another thread that is running `{frame.f_code.co_name}`")
 
 
 def _memory_check(is_move: bool, prepared: int, neighbours: int) -> Callable[[int], None]:

@@ -5,13 +5,17 @@ import importlib
 import logging
 import os
 import random
+import stat
 import sys
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from hcrt.worker import settings
-from hcrt.worker.reentry import Declined
+from hcrt.worker.reentry import Declined, descriptors, kinds
+from hcrt.worker.reentry.variables import UNBOUND, Variable
 
 _environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # It is copied far faster.
 _LIBRARIES = frozenset({"matplotlib", "numpy", "pandas", "torch", "warnings"})
@@ -21,6 +25,7 @@ _NUMBA_STATE_BYTES = 2516  # Its `rnd_state_t`.
 class ProcessChanges:
     def __init__(self) -> None:
         self._environment: dict[bytes, bytes] = {}  # As the present loop began.
+        self._modules: dict[ModuleType, dict[str, object]] = {}  # Libraries', as they were first seen.
         self._handlers: dict[str, list[logging.Handler]] = {}
         self._settings: dict[str, Any] | None = None  # As the first did.
 
@@ -36,6 +41,8 @@ class ProcessChanges:
             name: _environment.get(name) for name, _ in _environment.items() ^ self._environment.items()
         }
         state: dict[str, Any] = {"cwd": os.getcwd(), "environment": changed, "numpy": np.geterr()}
+        if (position := _input_position()) is not None:
+            state["input"] = position
         if decimal := sys.modules.get("decimal"):
             state["decimal"] = decimal.getcontext()
         if torch := sys.modules.get("torch"):
@@ -45,6 +52,21 @@ class ProcessChanges:
         if "numba" in sys.modules:
             state["numba"] = [generator.raw for generator in _numba_generators()]
         return state
+
+    def watch(self, modules: Iterable[ModuleType]) -> None:
+        for module in modules:
+            if module not in self._modules:
+                self._modules[module] = vars(module).copy()
+
+    def attributes(self, names: set[str]) -> list[tuple[ModuleType, str, object]]:
+        """Return those of these names that have been set in the watched modules, other than by an import."""
+        return [
+            (module, name, value)
+            for module, before in self._modules.items()
+            for name in sorted(names & vars(module).keys())
+            if (value := vars(module)[name]) is not before.get(name, UNBOUND)
+            and not (type(value) is ModuleType or (callable(value) and name not in before))
+        ]
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that have changed, and those of any library that a step has imported."""
@@ -69,6 +91,18 @@ def generators() -> tuple[object, ...]:
     return random._inst, np.random.mtrand._rand
 
 
+def output() -> list[object]:
+    """Return what steps print and log to, though no variable of the job need hold it."""
+    return [sys.stdout, sys.stderr, *_handlers()]
+
+
+def output_variables() -> list[Variable]:
+    streams = [Variable(vars(sys), name) for name in ("stdout", "stderr")]
+    return streams + [
+        Variable(handler, name) for handler in _handlers() for name in kinds.attributes_of(handler)
+    ]
+
+
 def restore(state: dict[str, Any], changed: dict[str, Any]) -> None:
     os.chdir(state["cwd"])
     for name, value in state["environment"].items():
@@ -82,6 +116,8 @@ def restore(state: dict[str, Any], changed: dict[str, Any]) -> None:
     for name, (read, write) in _carried().items():
         if name in changed and write:
             write(read() | changed[name] if type(changed[name]) is dict else changed[name])
+    if "input" in state and sys.__stdin__:
+        sys.__stdin__.seek(state["input"])
     if "decimal" in state:
         importlib.import_module("decimal").setcontext(state["decimal"])
     if "torch" in state:
@@ -101,6 +137,22 @@ def _carried() -> dict[str, settings.Setting]:
 def _loggers() -> dict[str, logging.Logger]:
     named = logging.root.manager.loggerDict.copy()
     return {"root": logging.root} | {name: it for name, it in named.items() if isinstance(it, logging.Logger)}
+
+
+def _handlers() -> list[logging.Handler]:
+    return [handler for _, logger in sorted(_loggers().items()) for handler in logger.handlers]
+
+
+def _input_position() -> int | None:
+    """Return how far the job has read its `stdin` file."""
+    if not sys.__stdin__ or sys.__stdin__.closed:
+        return None
+    if stat.S_ISFIFO(os.fstat(0).st_mode):
+        raise Declined("has a pipe as its input, which cannot be read again")
+    try:
+        return sys.__stdin__.tell() if descriptors.path_of(0) else None
+    except OSError:
+        raise Declined("reads its input with next(), which hides its position: use readline()") from None
 
 
 def _read_levels() -> dict[str, Any]:

@@ -124,6 +124,8 @@ class _Saver(pickles.Pickler):
         self._members: list[Variable] = []  # Of classes and modules, and not yet named by the loop's code.
         self._optional: list[Variable] = []  # Of handles.
         self._names: set[str] = set()
+        self._uses_id = False
+        self._addresses: dict[str, int] = {}  # The first number in each variable that may be one.
 
     def run(self, roots: dict[str, object], others: list[object]) -> None:
         for name, value in roots.items():
@@ -133,11 +135,16 @@ class _Saver(pickles.Pickler):
             self._save_due()
             self._due.extend(member for member in self._members if self._is_named(member))
             self._members = [member for member in self._members if not self._is_named(member)]
+        for name, number in self._addresses.items() if self._uses_id else ():
+            if descriptors.is_address(number):
+                raise Declined(f"keeps the `id` of an object in `{name}`, which would be another")
         self.strict = False
         self._due.extend(self._members)
         for other in others:
             if isinstance(other, FrameType | FunctionType):
                 self._due.extend(self._program.variables(other))
+            elif isinstance(other, Variable):
+                self._due.append(other)
         while self._due or (self._optional and not self._trial):
             self._due.extend(() if self._trial else self._optional)
             self._optional = []
@@ -184,6 +191,8 @@ class _Saver(pickles.Pickler):
     def persistent_id(self, item: Any) -> object:
         kind = type(item)
         if kind in kinds.ATOMS or kind is tuple:
+            if kind is int and self.strict and descriptors.looks_like_address(item):
+                self._addresses.setdefault(self.variable.name, item)
             return None
         if kind is _Call:
             return item.parts
@@ -308,6 +317,7 @@ class _Saver(pickles.Pickler):
         code = function.__code__
         if self.strict and self._program.owns(function):
             self._names.update(names_in(code))
+            self._uses_id |= "id" in names_in(code)
             if unseen := kinds.UNSEEN_WRITES.intersection(names_in(code)):
                 raise Declined(f"uses `{min(unseen)}` in its loop, whose files hcrt cannot follow")
         self._due.extend(self._program.variables(function))
@@ -349,6 +359,8 @@ class _Saver(pickles.Pickler):
     def _stream(self, file: Any, name: str | None, raw: Any) -> _Call:
         if raw.closed:
             return self._once(file, "closed_file", name, raw.name, type(file) is kinds.FILES[0])
+        if raw.fileno() in (1, 2):
+            file.flush()
         if raw.fileno() in (1, 2) and name is None:
             return _Call("standard_stream", raw.fileno())
         path = descriptors.path_of(raw.fileno())
@@ -357,7 +369,9 @@ class _Saver(pickles.Pickler):
                 f"holds {path or raw.name} open from one step to the next: open it before the loop"
             )
         found = self._once(file, "find", name, type(file).__name__)
-        if raw.fileno() in (1, 2) or raw.name == os.devnull or not (self.strict or path):
+        if raw.fileno() in (1, 2):
+            return _Call("flushed", found)
+        if raw.name == os.devnull or not (self.strict or path):
             return found
         if not path:
             raise Declined(f"uses `{self.variable.name}` in its loop, a stream that cannot be opened again")

@@ -23,6 +23,7 @@ from hcrt.worker.sources import names_in
 
 # Only C code and Python's own stack can tell a copy from the original, and they hold what is near the top.
 _MOST_OBJECTS, _MOST_MEMBERS = 20_000, 1000
+_CONTAINERS = (list, tuple, dict, bytearray, CellType, np.ndarray)
 
 _Ways = Iterable[tuple[object, object]]  # Each step's label, and what it leads to.
 
@@ -36,6 +37,7 @@ class Survey:
         self.array_bytes = 0
         self.members = 0  # Of all containers, which is a measure of the time that pickling takes.
         self.packages: set[str] = set()  # Those that the named objects are from.
+        self.modules: list[ModuleType] = []  # Of libraries.
         self.code_names: set[str] = set()  # Those that the job's own functions use.
         self._names: dict[int, tuple[str, type, object]] = {}
         self._atoms: dict[tuple[int, str], object] = {}
@@ -63,15 +65,17 @@ class Survey:
     def is_unchanged(self, variable: Variable, value: object) -> bool:
         return self._atoms.get((id(variable.holder), variable.name), UNBOUND) is value
 
-    def _add(self, name: str, item: object) -> None:
+    def _add(self, name: str, item: Any) -> None:
         kind = type(item)
-        is_container = isinstance(item, list | tuple | dict | bytearray | CellType) or hasattr(
-            kind, "__slots__"
-        )
-        witness = _Witness(item) if kind.__weakrefoffset__ else None if is_container else item
+        is_container = isinstance(item, _CONTAINERS) or hasattr(kind, "__slots__")
+        # An array with a weak reference to it cannot be resized.
+        takes_witness = kind.__weakrefoffset__ and not isinstance(item, np.ndarray)
+        witness = _Witness(item) if takes_witness else None if is_container else item
         self._names[id(item)] = name, kind, witness
         self.found[name] = item
         self.packages.add(package_of(item))
+        if kind is ModuleType and not self.program.owns(item):
+            self.modules.append(item)
 
     def _ways_from(self, name: str, item: Any) -> _Ways:
         if isinstance(item, FrameType | FunctionType | ModuleType | type):
@@ -86,7 +90,8 @@ class Survey:
             self.array_bytes += item.nbytes()
             return ()
         if kinds.handle_name(item):
-            return enumerate(kinds.carried_with(item))
+            attributes = ((f".{name}", getattr(item, name, None)) for name in kinds.attributes_of(item))
+            return itertools.chain(enumerate(kinds.carried_with(item)), attributes)
         if type(item) in kinds.FILES:
             return ()
         if type(item) is memoryview:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from hcrt.wire.installed import HCRT, STANDARD, is_in_packages
+from hcrt.wire.installed import HCRT, is_library_file
 from hcrt.worker.reentry import kinds, memos
 from hcrt.worker.sources import names_in
 
@@ -18,10 +18,6 @@ UNBOUND = object()
 MEMO = "its cached results"  # The name of that variable of a `functools.cache`.
 
 _PLACE_FIELDS = frozenset({"resumed", "attempt", "node", "nodes"})  # Those of `here()` that change.
-
-
-def is_library_file(path: str) -> bool:
-    return path.startswith((HCRT, STANDARD, "<frozen")) or is_in_packages(path)
 
 
 class Variable(NamedTuple):

@@ -52,6 +52,9 @@ CARRIED = [
     "installed_package",
     "hdf5_in_steps",
     "hdf5_between_loops",
+    "captured_output",
+    "resized_and_set_on_a_module",
+    "saved_in_the_background",
     *(
         pytest.param(name, marks=pytest.mark.skipif(not find_spec(library), reason=f"needs {library}"))
         for name, library in {"tensors_and_optimiser": "torch", "compiled_draws": "numba"}.items()
@@ -66,6 +69,8 @@ DECLINED = {
     "netcdf_before_the_loop": "`Dataset`",
     "database": r"out\.db",
     "database_before_the_loop": r"runs\.db before its loop",
+    "finished_stages_are_skipped": "another `stage`",
+    "counted_by_id": "`id` of an object in `counts`",
     "c_library": "`libc",
     "other_program": "`/bin/sh`",
     "temporary_folder": "temporary folder /",
@@ -158,6 +163,17 @@ def test_what_cannot_be_undone_after_a_checkpoint_makes_a_job_start_over(stage, 
     job, folder = crash(stage, "late_program", lambda job: stage.events(job, Checkpointed))
     assert contents(folder) == undisturbed("late_program")
     assert "runs `/bin/sh` in its loop" in restarts(stage, job)[0]
+
+
+def test_a_job_that_skips_finished_stages_starts_over(stage, undisturbed):
+    _, folder = crash(stage, "finished_stages_are_skipped", lambda job: stage.events(job, Checkpointed))
+    assert contents(folder) == undisturbed("finished_stages_are_skipped")
+
+
+def test_a_job_reads_on_in_its_input(stage):
+    (stage.folder / "in").write_text("".join(f"{i}\n" for i in range(99)))
+    _, folder = crash(stage, "reading_input", lambda job: stage.events(job, Checkpointed), stdin="../in")
+    assert (folder / "result-0").read_text() == repr(("0", [str(i + 1) for i in range(natural.STEPS)]))
 
 
 def test_an_obstacle_is_shown_before_any_checkpoint_is_due(stage):
