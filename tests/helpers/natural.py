@@ -695,6 +695,14 @@ def reading_input():
     return input(), loop(lambda lines, _: [*lines, input()], list)
 
 
+def rerun_in_a_clean_folder():
+    for program in (steps_that_look_at_files, used_up_and_rotated, late_counter_in_a_file):
+        shutil.rmtree(program.__name__, ignore_errors=True)
+        os.mkdir(program.__name__)
+        with contextlib.chdir(program.__name__):
+            Path("result").write_text(repr(program()))
+
+
 def result(names):
     """Run programs one after the other. If there are several, each has a folder of its own."""
     if "," not in names:

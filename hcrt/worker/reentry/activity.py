@@ -132,6 +132,12 @@ class FileActivity:
             self._forget(path)
 
     def renaming(self, source: str, target: str) -> None:
+        if (
+            audit.is_folder(target)
+            and os.listdir(target)
+            and not (self.stand_ins and target in self.prepared)
+        ):
+            return  # It is going to fail.
         if self.stand_ins:
             return self.stand_ins.renaming(source, target)
         if self.steps.point:

@@ -115,7 +115,7 @@ def _can_rename(source: str, target: str) -> bool:
         return False
     # Folders are compared, because a file on an overlay file system may show the device of its layer.
     devices = {os.stat(os.path.dirname(path)).st_dev for path in (source, target)}
-    return len(devices) == 1 and not (is_folder(target) and os.listdir(target))
+    return len(devices) == 1
 
 
 def _has_folder(path: str) -> bool:

@@ -124,4 +124,6 @@ def _put_back(change: Change, kept: Collection[str]) -> None:
             os.replace(mapped, backup + mapped.removeprefix(path))
     if is_folder(path):
         shutil.rmtree(path)
+    elif is_folder(backup):
+        _remove(path)
     os.replace(backup, path)

@@ -35,6 +35,7 @@ class JobFiles:
         self._first_folder = first_folder
         self._saved: SavedFiles = {}
         self._streams: list[Stream] = []
+        self._folder = ""
 
     def repeat(self, saved: SavedFiles, point: int, attempt: int | None, is_aware: bool) -> None:
         """The code before the loop is about to run again: in this attempt from a checkpoint, or in a move.
@@ -119,6 +120,7 @@ class JobFiles:
 
     def detach(self, reached: list[Stream]) -> None:
         """The job is back at its loop. Drop what the repeated code has left in its buffers."""
+        self._folder = os.getcwd()
         mapped, positions = set(self._saved["mapped"]), self._saved["positions"]
         with self.unobserved():
             writers = self.check(mapped)
@@ -143,6 +145,7 @@ class JobFiles:
         with self.unobserved():
             self.activity.end_repeats()
             self._log.undo_repeats(f"for {crew}", keep=True)
+            os.chdir(self._folder)  # It may have been in a stand-in.
             self._log.take_over()
             for stream in self._streams:
                 stream.point_at(stream.path)

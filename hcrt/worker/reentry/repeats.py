@@ -73,8 +73,11 @@ class StandIns:
     def renaming(self, source: str, target: str) -> None:
         self.set_aside(target, "none")
         with self._log.locked():
-            if not self._log.repeated_change(source):
+            # What is in a folder has been logged under its old name, and goes with it unless it may stay.
+            has_members = is_folder(source) and self._log.repeated_change(target) != "new"
+            if has_members or not self._log.repeated_change(source):
                 self._log.add(Change("renamed", REPEATING, source, target))
+                self._sized.clear()
 
     def _may_stay(self, path: str) -> bool:
         """A prepared file that is missing on this machine is needed. One that a step has used up is not.

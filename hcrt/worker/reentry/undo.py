@@ -188,6 +188,13 @@ class UndoLog:
                 self._first_times.setdefault(record.path, []).append(number)
             if record.point == REPEATING and record.kind in ("renamed", "new", "created"):
                 self._repeated.setdefault(record.path, record.kind)
+            if record.kind == "renamed" and record.backup in self._repeated:  # What is there now is real.
+                inside = record.backup + os.sep
+                self._repeated = {
+                    path: kind
+                    for path, kind in self._repeated.items()
+                    if not (path + os.sep).startswith(inside)
+                }
 
     def _has(self, kind: str, by: str) -> bool:
         self._read_on()

@@ -28,7 +28,9 @@ PROGRAMS = [
     "several_loops",
     "counter_in_a_file",
     "updated_in_place",
-    "timed_folder",
+    "captured_output",
+    "installed_package",
+    "rerun_in_a_clean_folder",
     "caches_and_views",
 ]
 RARE = ["python_generator", "compressed", "database"]  # From each of these on, all saving is declined.

@@ -10,6 +10,7 @@ import pytest
 
 from hcrt.worker.reentry import Declined, audit, changes, steps
 from hcrt.worker.reentry.activity import FileActivity
+from hcrt.worker.reentry.repeats import StandIns
 from hcrt.worker.reentry.undo import UndoLog
 
 NAMES = ["a", "b", "c", "d", "d/a", "d/b", "e", "e/a", "e/d", "e/d/a"]
@@ -109,6 +110,21 @@ def test_going_back_restores_the_folder_even_if_it_is_interrupted(run, monkeypat
         job.go_back(point)
     job.go_back(point, attempt=3)
     assert tree() == trees[point]
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_all_that_repeated_code_does_is_undone(run, seed):
+    draws, first = random.Random(seed), Job(run)
+    act_at_random(first, draws)
+    before, second = tree(), Job(run)
+    log = second.activity._log
+    second.activity.stand_ins = StandIns(log, {}, set(), set(), os.getcwd())
+    try:
+        act_at_random(second, draws)
+    finally:
+        second.activity.end_repeats()
+    log.undo_repeats("the test")
+    assert tree() == before
 
 
 def test_copies_are_kept_only_for_the_last_checkpoints(run):
