@@ -78,7 +78,8 @@ class LoopRecorder:
         def noting(name: str) -> Iterator[None]:
             yield
             if survey := self._survey:
-                self._packages.watch(survey.code_names & {name, name.partition(".")[0]}, survey.program)
+                with self._bookkeeping(f"imports {name}, which hcrt cannot look into:"):
+                    self._packages.watch(survey.code_names & {name, name.partition(".")[0]}, survey.program)
 
         return spies.around_imports(noting)
 
@@ -160,7 +161,7 @@ class LoopRecorder:
             for module, name, value in roots.get("attributes", ()):
                 setattr(module, name, value)
             process.restore(roots["process"], roots.get("settings", {}))
-            packages.apply(roots.get("packages", []))
+            self._packages.apply(roots.get("packages", []), survey.program)
             loop, state = LoopCall(roots["step"], roots["until"], roots["steps"]), roots[saving.STATE]
         survey.found.clear()
         return loop, state

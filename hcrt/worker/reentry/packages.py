@@ -3,7 +3,7 @@
 Each place that holds data in such a package is noted as the loop begins, and those that have changed are set
 in the new process. A package that has also made something else, such as a thread, a handle or a table of
 functions, is setting itself up. It will do so again, which half of its variables would prevent, so only its
-generators are carried.
+generators and counters are carried. If its floats or arrays have changed too, the job is declined.
 """
 
 import importlib
@@ -13,7 +13,7 @@ import random
 import re
 import sys
 import threading
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -26,8 +26,11 @@ from hcrt.worker.reentry.variables import UNBOUND, OwnCode
 # What these keep is among the process's settings, or is a cache.
 _KNOWN = frozenset({"hcrt", "jax", "matplotlib", "mpi4py", "numba", "numpy", "pandas", "scipy", "torch"})
 _MOST_PLACES, _MOST_MEMBERS, _DEEPEST = 20_000, 1000, 4
+_HIGHEST_FLAG = 2  # A number that has risen by no more may say how far the package is set up.
+_OUT_OF_REACH = "in a package whose other variables cannot be saved"
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SEQUENCES = (list, deque, set, bytearray)
+_PLAIN_SETTERS = (dict.__setitem__, OrderedDict.__setitem__)
 _COUNTER = re.compile(r"count\((-?\d+)(?:, (-?[1-9]\d*))?\)")
 _CODE = (ModuleType, FunctionType, type)
 
@@ -84,9 +87,16 @@ class PackageData:
             if not all(
                 _is_data(change) and not _sets_up(package, place, change) for place, change in changed
             ):
-                changed = [(place, change) for place, change in changed if _is_generator(place.item)]
-            patches += [(place.way, change) for place, change in changed]
+                changed = [(place, _without_setting_up(place, change)) for place, change in changed]
+            patches += [(place.way, change) for place, change in changed if change is not UNBOUND]
         return patches
+
+    def apply(self, patches: list[Patch], program: OwnCode) -> None:
+        # All are found first, since a patch may replace what a way leads through.
+        targets = [_follow(way) for way, _ in patches]
+        self.watch({way[0] for way, _ in patches}, program)  # A step may have imported them.
+        for target, (_, change) in zip(targets, patches, strict=True):
+            _patch(target, change)
 
 
 def package_of(item: object) -> str:
@@ -96,30 +106,28 @@ def package_of(item: object) -> str:
     return str(name).partition(".")[0]
 
 
-def apply(patches: list[Patch]) -> None:
-    targets = [
-        _follow(way) for way, _ in patches
-    ]  # First, since a patch may replace what a way leads through.
-    for target, (_, change) in zip(targets, patches, strict=True):
-        if isinstance(target, np.ndarray):
-            target[...] = change
-        elif isinstance(target, np.random.Generator):
-            target.bit_generator.state = change
-        elif _is_generator(target):
-            (target.setstate if isinstance(target, random.Random) else target.set_state)(change)
-        elif type(target) is itertools.count:
-            start, step = _counter(target)
-            deque(itertools.islice(target, (change[0] - start) // step), 0)
-        elif isinstance(target, _SEQUENCES):
-            target.clear()
-            target.update(change) if isinstance(target, set) else target.extend(change)
-        elif isinstance(target, type):
-            for name, value in change[0].items():
-                type.__setattr__(target, name, value)
-        else:
-            dict.update(_namespace(target), change[0])
-            for key in change[1]:
-                dict.pop(_namespace(target), key, None)
+def _patch(target: Any, change: Any) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = change
+    elif isinstance(target, np.random.Generator):
+        target.bit_generator.state = change
+    elif _is_generator(target):
+        (target.setstate if isinstance(target, random.Random) else target.set_state)(change)
+    elif type(target) is itertools.count:
+        start, step = _counter(target)
+        deque(itertools.islice(target, (change[0] - start) // step), 0)
+    elif isinstance(target, _SEQUENCES):
+        target.clear()
+        target.update(change) if isinstance(target, set) else target.extend(change)
+    elif isinstance(target, type):
+        for name, value in change[0].items():
+            type.__setattr__(target, name, value)
+    else:
+        members = _namespace(target)
+        for key, value in change[0].items():
+            members[key] = value
+        for key in change[1]:
+            members.pop(key, None)
 
 
 def _follow(way: Way) -> Any:
@@ -166,8 +174,8 @@ def _content(item: Any) -> Any:
         return _counter(item) if _COUNTER.fullmatch(repr(item)) else UNBOUND
     if kind in _SEQUENCES:
         return list(item)
-    if issubclass(kind, dict):
-        return dict.copy(item)
+    if issubclass(kind, dict):  # One that sets its items in its own way may keep more than they show.
+        return dict(dict.items(item)) if kind.__setitem__ in _PLAIN_SETTERS else UNBOUND
     is_foreign = not _is_watched(package_of(kind))
     if kind in (ModuleType, SimpleNamespace, threading.local) or issubclass(kind, type):
         return dict(_namespace(item))
@@ -224,19 +232,44 @@ def _listed(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def _is_data(value: Any, depth: int = 8) -> bool:
-    kind = type(value)
-    if kind in kinds.ATOMS or _is_generator(value) or arrays.is_plain(value):
-        return True
-    if issubclass(kind, dict):
-        members: Iterable[object] = itertools.chain.from_iterable(dict.items(value))
-    elif issubclass(kind, (*_SEQUENCES, tuple, frozenset)):
-        members = value
-    elif _is_plain_instance(kind):
-        members = _namespace(value).values()
-    else:
-        return False
-    return depth > 0 and all(_is_data(member, depth - 1) for member in members)
+def _is_data(change: object) -> bool:
+    due: list[Any] = [change]
+    seen: set[int] = set()
+    while due:
+        value = due.pop()
+        if (kind := type(value)) in kinds.ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(kind, dict):
+            due += itertools.chain.from_iterable(dict.items(value))
+        elif issubclass(kind, (*_SEQUENCES, tuple, frozenset)):
+            due += value
+        elif _is_plain_instance(kind):
+            due += _namespace(value).values()
+        elif not (_is_generator(value) or arrays.is_plain(value)):
+            return False
+    return True
+
+
+def _without_setting_up(place: _Place, change: Any) -> Any:
+    """Return what to carry of a change in a package that has set itself up."""
+    name = ".".join(map(str, place.way))
+    if not _is_mapping(place):
+        if type(place.item) is np.ndarray:
+            raise Declined(f"changes `{name}` in its loop, {_OUT_OF_REACH}")
+        return change if _is_generator(place.item) or type(place.item) is itertools.count else UNBOUND
+    pairs = [(key, place.content.get(key), new) for key, new in change[0].items()]
+    for key, old, new in pairs:
+        if type(old) is type(new) and isinstance(new, float | np.ndarray):
+            raise Declined(f"changes `{name}.{key}` in its loop, {_OUT_OF_REACH}")
+    counters = {
+        key: new for key, old, new in pairs if type(old) is type(new) is int and new - old > _HIGHEST_FLAG
+    }
+    return (counters, []) if counters else UNBOUND
+
+
+def _is_mapping(place: _Place) -> bool:
+    return isinstance(place.content, dict) and not _is_generator(place.item)
 
 
 def _is_plain_instance(kind: type) -> bool:
@@ -251,7 +284,7 @@ def _is_plain_instance(kind: type) -> bool:
 
 def _sets_up(package: str, place: _Place, change: Any) -> bool:
     """Return whether a change looks like a flag or a handle that stands for something in compiled code."""
-    if type(place.content) is not dict or _is_generator(place.item):
+    if not _is_mapping(place):
         return False
     unset = {key for key, old in place.content.items() if old is None or old is False}
     firsts = [value for key, value in change[0].items() if key in unset or key not in place.content]
