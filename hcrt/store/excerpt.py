@@ -15,7 +15,7 @@ _BLAME = re.compile(r"(?:rank|it reached .* returned, and ranks?) (\d+)\b")
 # A crashed Python ends its stack with frames of hcrt's own, and MPI's word of an abort repeats the reason.
 _NOISE = re.compile(
     rb'Extension modules: |  File "(<frozen runpy>|.*/hcrt/(worker|node)/\w+\.py)", line \d+ in '
-    rb"|Abort\(\d+\) on node \d+ .* application called MPI_Abort"
+    rb"|Abort\(\d+\) on node \d+ .* application called MPI_Abort|goes on from a checkpoint, at byte "
 )
 
 

@@ -16,7 +16,7 @@ from hcrt.worker.reentry import Declined, kinds
 # These hold part of what they were given, or write an index at the end, so a flush leaves no valid file.
 _PACKERS = frozenset({"BZ2File", "GzipFile", "LZMAFile", "TarFile", "Wave_write", "ZipFile", "ZstdFile"})
 OF_MPI = ("/dev/shm/mpich_", "/dev/shm/ucx_", "/dev/shm/sm_segment", "/dev/shm/vader_")
-_LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 32, 1 << 57
+LOWEST_ADDRESS, _HIGHEST_ADDRESS = 1 << 32, 1 << 57
 
 _libc = ctypes.CDLL(None)
 
@@ -46,12 +46,8 @@ def path_of(fd: int) -> str | None:
     return None
 
 
-def looks_like_address(number: int) -> bool:
-    return _LOWEST_ADDRESS <= number < _HIGHEST_ADDRESS and number % 8 == 0
-
-
 def is_address(number: int) -> bool:
-    if not _LOWEST_ADDRESS <= number < _HIGHEST_ADDRESS:
+    if not LOWEST_ADDRESS <= number < _HIGHEST_ADDRESS:
         return False
     with open("/proc/self/maps", "rb") as maps:
         ranges = (line.split()[0].split(b"-") for line in maps)

@@ -191,7 +191,7 @@ class _Saver(pickles.Pickler):
     def persistent_id(self, item: Any) -> object:
         kind = type(item)
         if kind in kinds.ATOMS or kind is tuple:
-            if kind is int and self.strict and descriptors.looks_like_address(item):
+            if kind is int and item > descriptors.LOWEST_ADDRESS and self.strict and item % 8 == 0:
                 self._addresses.setdefault(self.variable.name, item)
             return None
         if kind is _Call:

@@ -172,4 +172,4 @@ class StepLogger:
             return ""
         self._shared[_ROOM] -= max(size, _LEAST_COST)
         self._has_copies = True
-        return str(copy)
+        return os.path.relpath(copy, self._log.path.parent)  # A run directory can be moved.

@@ -183,6 +183,8 @@ class UndoLog:
             for at in pending.keys() & self._first_times.pop(record.path, ()):
                 pending[at] = pending[at]._replace(by="")
         elif record.kind not in ("cut", "given up", "ended"):
+            if record.kind == "replaced" and record.backup:
+                record = record._replace(backup=str(self.path.parent / record.backup))
             pending[number] = record
             if record.by == FIRST_TIME:
                 self._first_times.setdefault(record.path, []).append(number)
