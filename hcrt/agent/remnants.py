@@ -1,10 +1,11 @@
 """The processes that a worker leaves behind: how long to wait for them, and what the job's log is told."""
 
-import contextlib
 import os
 import select
 import time
 from collections.abc import Sequence
+
+from hcrt.wire.system import process_status
 
 _PERIOD = 2.0  # They are idle once they have used less than the share below of one CPU for this long.
 _IDLE_SHARE = 0.05
@@ -30,7 +31,7 @@ class Remnants:
         now = time.monotonic()
         if len(self._poll.poll(0)) < self._pipes:
             self._busy_at = self._writing_at = now
-        ticks = sum(sum(map(int, _status(pid)[1][11:15])) for pid in pids)
+        ticks = sum(sum(map(int, process_status(pid)[1][11:15])) for pid in pids)
         if abs(ticks - self._ticks) > _IDLE_SHARE * _PERIOD * os.sysconf("SC_CLK_TCK"):
             self._busy_at, self._ticks = now, ticks
         return now - self._busy_at < _PERIOD and now - self._writing_at < _LONGEST_WORK
@@ -48,12 +49,4 @@ class Remnants:
 
 
 def describe(pids: Sequence[int]) -> str:
-    return ", ".join(f"{_status(pid)[0]} (pid {pid})" for pid in pids[:8]) + ", ..." * (len(pids) > 8)
-
-
-def _status(pid: int) -> tuple[str, list[bytes]]:
-    """Return a process's name, and the fields that follow it in its `stat` file."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
-        return name.decode(errors="replace"), rest.split()
-    return "a process", []
+    return ", ".join(f"{process_status(pid)[0]} (pid {pid})" for pid in pids[:8]) + ", ..." * (len(pids) > 8)

@@ -49,6 +49,11 @@ class Module:
         self._streams = Streams(uplink, self.crew, rank, self.page, ends[:2])
         self._failure: Failed | None = None  # A script's own account, which its abort or exit will bear out.
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the worker has, though the agent is yet to say so."""
+        return self._streams.have_ended and system.has_exited(self.attached.pid)
+
     def handle(self, command: Message, blobs: Sequence[Blob]) -> None:
         if isinstance(command, Recall):
             self._uplink.tell(Report(self.crew, recalled=True))

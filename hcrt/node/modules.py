@@ -73,6 +73,8 @@ class Modules:
         elif isinstance(command, BarrierOut):
             self._agent.send(command)
         elif module := self._modules.get(crew):
+            if isinstance(command, Recall) and module.has_ended:
+                return  # Its exit will be the answer, however late the agent tells of it.
             module.handle(command, blobs)
             if isinstance(command, Terminate):
                 self._agent.send(command)

@@ -93,6 +93,10 @@ class Streams:
         self._watch()
 
     @property
+    def have_ended(self) -> bool:
+        return not self._open
+
+    @property
     def last_error_line(self) -> str:
         lines = self._both[1].last_lines.decode(errors="replace").strip().splitlines()
         return lines[-1].strip()[:_LONGEST_QUOTE] if lines else ""

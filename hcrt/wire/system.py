@@ -41,6 +41,18 @@ def usage_of(usage: resource.struct_rusage) -> tuple[float, int]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10
 
 
+def process_status(pid: int) -> tuple[str, list[bytes]]:
+    """Return a process's name, and the fields that follow it in its `stat` file."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+        name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
+        return name.decode(errors="replace"), rest.split()
+    return "a process", []
+
+
+def has_exited(pid: int) -> bool:
+    return process_status(pid)[1][:1] in ([], [b"Z"])
+
+
 def open_descriptors() -> set[int]:
     listed = map(int, os.listdir("/proc/self/fd"))
     return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}  # One was the listing's own.

@@ -61,7 +61,8 @@ def listen(listener: Listener | None) -> None:
 def report(event: str, arguments: tuple[Any, ...], observer: Observer) -> None:
     first = arguments[0]
     if event in _LOCKS:
-        observer.locking()
+        if descriptors.path_of(first):  # hcrt's own blobs are locked too.
+            observer.locking()
     elif isinstance(first, int):
         return
     elif event in ("open", "os.truncate"):

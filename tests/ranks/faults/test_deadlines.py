@@ -11,28 +11,30 @@ import pytest
 import hcrt
 from hcrt.host.lifecycle.core import TICK_PERIOD
 from tests.helpers.cubes import by_value, record, running
-from tests.helpers.faults import doomed_cube, host_of
+from tests.helpers.faults import agent_of, doomed_cube, host_of
 from tests.helpers.jobs import await_file, is_alive
 from tests.helpers.program import TIMEOUT, until
 
 by_value(__name__)
 
 
-def test_a_job_that_ends_in_time_while_the_host_is_stalled_is_done():
-    with doomed_cube(2) as cube:
+@pytest.mark.parametrize("find", [host_of, agent_of])
+def test_a_job_that_ends_in_time_while_hcrt_is_stalled_is_done(find):
+    with doomed_cube(3) as cube:
         limited = cube.options(timeout=2, retries=1)
         for warm in [limited.submit(int), limited.run(["true"])]:
             warm.result(TIMEOUT)
         wait = "until [ -e go ]; do sleep 0.01; done; echo ran >> marks"
         jobs = [limited.submit(await_file, "go"), limited.run(["sh", "-c", wait])]
+        jobs.append(limited.run(["python", "-c", "import os\nwhile not os.path.exists('go'): pass"]))
         limit = max(running(cube, job)["started"] for job in jobs) + 2
-        host = host_of(cube)
-        host.suspend()
+        stalled = find(cube)
+        stalled.suspend()
         Path("go").touch()
         until(lambda: time.time() > limit + TICK_PERIOD / 2)
-        host.resume()
-        assert [job.exception(TIMEOUT) for job in jobs] == [None, None]
-        assert [record(cube, job)["attempts"] for job in jobs] == [1, 1]
+        stalled.resume()
+        assert [job.exception(TIMEOUT) for job in jobs] == [None] * 3
+        assert [record(cube, job)["attempts"] for job in jobs] == [1] * 3
         assert Path("marks").read_text() == "ran\n"
 
 
