@@ -1,4 +1,4 @@
-"""A job that is moved and killed at random moments has the result and the files that it has under `python`.
+"""A job that is moved and killed at random moments has the result, output and files that it has under `python`.
 
 Each seed strings natural loops together. HCRT_SEEDS=100-200 runs other seeds than the few of every test run.
 """
@@ -29,6 +29,7 @@ PROGRAMS = [
     "counter_in_a_file",
     "updated_in_place",
     "captured_output",
+    "printing",
     "installed_package",
     "rerun_in_a_clean_folder",
     "caches_and_views",
@@ -45,7 +46,7 @@ def kill_worker(folder):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_moves_and_kills_change_nothing(cube, tmp_path, seed):
+def test_moves_and_kills_change_nothing(cube, tmp_path, capfd, seed):
     draws = random.Random(seed)
     names = ",".join(draws.sample(PROGRAMS, 4) + draws.sample(RARE, draws.random() < 0.3))
     folder = prepared(tmp_path / "job")
@@ -58,7 +59,9 @@ def test_moves_and_kills_change_nothing(cube, tmp_path, seed):
         else:
             with contextlib.suppress(hcrt.Refused):  # It is between attempts or loops, or has ended.
                 cube.migrate(job)
-    job.result(60)
+    printed = job.result(60).stdout
+    capfd.readouterr()  # The cube has echoed every attempt.
     record = cube.jobs()[job.id - 1]
     assert record["migrations"] + record["attempts"] > 1
     assert contents(folder) == plain_run(tmp_path / "plain", names), names
+    assert printed == capfd.readouterr().out
