@@ -628,7 +628,7 @@ def handler_in_a_step():
 
     def step(_, i):
         if i == 1:
-            logger.addHandler(logging.NullHandler())
+            logger.addHandler(logging.StreamHandler())
 
     loop(step)
     return logger.handlers.pop().level
@@ -693,6 +693,12 @@ def counted_by_id():
 
 def reading_input():
     return input(), loop(lambda lines, _: [*lines, input()], list)
+
+
+def a_loop_for_each_line():
+    for line in itertools.islice(sys.stdin, 2):
+        count = hcrt.iterate(lambda count, i, line=line: pause(i * int(line)) or count + 1, 0, STEPS)
+    return line, count
 
 
 def rerun_in_a_clean_folder():

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from hcrt.wire.installed import is_library_file
+
 # These cannot change, and hold nothing that can.
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, CodeType, *np.sctypeDict.values()}
@@ -82,7 +84,7 @@ def attributes_of(handle: Any) -> tuple[str, ...]:
     if handle_name(handle) != "Filterer":
         return ("n", "total", "desc") if handle_name(handle) == "tqdm" else ()
     parts = vars(handle)
-    if type(handle).__module__.partition(".")[0] == "logging":
+    if is_library_file(getattr(sys.modules.get(type(handle).__module__), "__file__", None) or ""):
         names = {"level", "filters", "buffer"}
     else:
         names = parts.keys() - {"lock", "stream", "manager", "parent", "handlers", "_cache"}

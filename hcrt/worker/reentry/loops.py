@@ -61,11 +61,10 @@ class LoopRecorder:
             "until": loop.until,
             "initial": initial,
             "generators": process.generators(),
-            "output": process.output(),
         }
         self._initial = [initial] if callable(initial) else []
         with self._bookkeeping("has variables that hcrt cannot look into:"):
-            self._survey = Survey(OwnCode(caller), roots, keep=restoring)
+            self._survey = Survey(OwnCode(caller), roots, process.output(), keep=restoring)
             self._rounds = rounds.rounds_of(self._survey.program.frames)
             self._process.enter_loop()
             self._packages.watch(self._survey.packages, self._survey.program)

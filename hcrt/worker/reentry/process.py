@@ -1,13 +1,14 @@
 """What steps can change about their process: its folder, variables, global generators and settings."""
 
+import contextlib
 import ctypes
 import importlib
 import logging
 import os
 import random
-import stat
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -31,12 +32,14 @@ class ProcessChanges:
 
     def enter_loop(self) -> None:
         self._environment = dict(_environment)
-        self._handlers = {name: logger.handlers[:] for name, logger in _loggers().items()}
+        self._handlers = {name: _telling_handlers(logger) for name, logger in _loggers().items()}
         if self._settings is None:
             self._settings = {name: setting.read() for name, setting in _carried().items()}
 
     def state(self) -> dict[str, Any]:
         self._check_loggers()
+        if Path("/proc/self/fd/0").is_fifo():
+            raise Declined("has a pipe as its input, which cannot be read again")
         changed = {
             name: _environment.get(name) for name, _ in _environment.items() ^ self._environment.items()
         }
@@ -83,7 +86,11 @@ class ProcessChanges:
         for name, logger in _loggers().items():
             # The first message gives the root logger a handler by itself, in any process.
             is_default = name == "root" and not self._handlers.get(name) and _has_default_handler(logger)
-            if logger.handlers != self._handlers.get(name, logger.handlers) and not is_default:
+            if (
+                name in self._handlers
+                and self._handlers[name] != _telling_handlers(logger)
+                and not is_default
+            ):
                 raise Declined(f"changes the handlers of the logger `{name}` in its loop")
 
 
@@ -91,16 +98,20 @@ def generators() -> tuple[object, ...]:
     return random._inst, np.random.mtrand._rand
 
 
-def output() -> list[object]:
+def output() -> dict[str, object]:
     """Return what steps print and log to, though no variable of the job need hold it."""
-    return [sys.stdout, sys.stderr, *_handlers()]
+    return {"sys.stdout": sys.stdout, "sys.stderr": sys.stderr, **_handlers()}
 
 
 def output_variables() -> list[Variable]:
     streams = [Variable(vars(sys), name) for name in ("stdout", "stderr")]
-    return streams + [
-        Variable(handler, name) for handler in _handlers() for name in kinds.attributes_of(handler)
-    ]
+    return streams + [Variable(it, name) for it in _handlers().values() for name in kinds.attributes_of(it)]
+
+
+def check_input() -> None:
+    """The loop reads from `stdin`."""
+    if descriptors.path_of(0) and _input_position() is None:
+        raise Declined("reads its input with next(), which hides its position: use readline()")
 
 
 def restore(state: dict[str, Any], changed: dict[str, Any]) -> None:
@@ -139,20 +150,25 @@ def _loggers() -> dict[str, logging.Logger]:
     return {"root": logging.root} | {name: it for name, it in named.items() if isinstance(it, logging.Logger)}
 
 
-def _handlers() -> list[logging.Handler]:
-    return [handler for _, logger in sorted(_loggers().items()) for handler in logger.handlers]
+def _handlers() -> dict[str, logging.Handler]:
+    """Return those that keep what they are given, by a name that does not depend on other loggers."""
+    return {
+        f"handler {number} of {name}": handler
+        for name, logger in _loggers().items()
+        for number, handler in enumerate(logger.handlers)
+        if set(kinds.attributes_of(handler)) - {"level", "filters"}
+    }
 
 
 def _input_position() -> int | None:
-    """Return how far the job has read its `stdin` file."""
-    if not sys.__stdin__ or sys.__stdin__.closed:
-        return None
-    if stat.S_ISFIFO(os.fstat(0).st_mode):
-        raise Declined("has a pipe as its input, which cannot be read again")
-    try:
-        return sys.__stdin__.tell() if descriptors.path_of(0) else None
-    except OSError:
-        raise Declined("reads its input with next(), which hides its position: use readline()") from None
+    """Return how far the job has read its `stdin` file, if it can be told."""
+    with contextlib.suppress(OSError, ValueError):
+        return sys.__stdin__.tell() if sys.__stdin__ and descriptors.path_of(0) else None
+    return None
+
+
+def _telling_handlers(logger: logging.Logger) -> list[logging.Handler]:
+    return [handler for handler in logger.handlers if type(handler) is not logging.NullHandler]
 
 
 def _read_levels() -> dict[str, Any]:

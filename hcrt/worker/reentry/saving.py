@@ -27,7 +27,7 @@ import numpy as np
 
 from hcrt.wire import pickles
 from hcrt.worker.causes import describe
-from hcrt.worker.reentry import Declined, arrays, descriptors, kinds, sets, tensors
+from hcrt.worker.reentry import Declined, arrays, descriptors, kinds, process, sets, tensors
 from hcrt.worker.reentry.survey import Survey
 from hcrt.worker.reentry.variables import MEMO, UNBOUND, Variable
 from hcrt.worker.sources import names_in
@@ -124,7 +124,6 @@ class _Saver(pickles.Pickler):
         self._members: list[Variable] = []  # Of classes and modules, and not yet named by the loop's code.
         self._optional: list[Variable] = []  # Of handles.
         self._names: set[str] = set()
-        self._uses_id = False
         self._addresses: dict[str, int] = {}  # The first number in each variable that may be one.
 
     def run(self, roots: dict[str, object], others: list[object]) -> None:
@@ -135,9 +134,7 @@ class _Saver(pickles.Pickler):
             self._save_due()
             self._due.extend(member for member in self._members if self._is_named(member))
             self._members = [member for member in self._members if not self._is_named(member)]
-        for name, number in self._addresses.items() if self._uses_id else ():
-            if descriptors.is_address(number):
-                raise Declined(f"keeps the `id` of an object in `{name}`, which would be another")
+        self._check_names()
         self.strict = False
         self._due.extend(self._members)
         for other in others:
@@ -150,6 +147,14 @@ class _Saver(pickles.Pickler):
             self._optional = []
             self._save_due()
         self.dump(None)
+
+    def _check_names(self) -> None:
+        """Decline what the loop's code does with `id` or its input, if that cannot be carried."""
+        for name, number in self._addresses.items() if "id" in self._names else ():
+            if descriptors.is_address(number):
+                raise Declined(f"keeps the `id` of an object in `{name}`, which would be another")
+        if self._names & {"stdin", "input"}:
+            process.check_input()
 
     def _owns_function(self, item: object) -> bool:
         return (
@@ -317,7 +322,6 @@ class _Saver(pickles.Pickler):
         code = function.__code__
         if self.strict and self._program.owns(function):
             self._names.update(names_in(code))
-            self._uses_id |= "id" in names_in(code)
             if unseen := kinds.UNSEEN_WRITES.intersection(names_in(code)):
                 raise Declined(f"uses `{min(unseen)}` in its loop, whose files hcrt cannot follow")
         self._due.extend(self._program.variables(function))

@@ -98,7 +98,8 @@ class StepLogger:
             return
         elif os.path.lexists(path):
             size = os.lstat(path).st_size
-            by = self._author(path) if removes and size <= _LARGEST_SIGN else ""
+            may_be_sign = removes and size <= _LARGEST_SIGN and not self._knows("read", path)
+            by = self._author(path) if may_be_sign else ""
             with self._log.locked():  # No other rank begins to change it meanwhile.
                 self._add("replaced", path, copy := self._copy(path, size), status_of(path), by)
             if not copy and self._knows("read", path):

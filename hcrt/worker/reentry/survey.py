@@ -31,7 +31,10 @@ _Ways = Iterable[tuple[object, object]]  # Each step's label, and what it leads 
 class Survey:
     """It keeps no object alive that may be large, unless `keep` asks for them all to be found by name."""
 
-    def __init__(self, program: OwnCode, roots: dict[str, object], keep: bool) -> None:
+    def __init__(
+        self, program: OwnCode, roots: dict[str, object], last: dict[str, object], keep: bool
+    ) -> None:
+        """The `last` roots name only what no other way leads to."""
         self.program = program
         self.found: dict[str, Any] = {}
         self.array_bytes = 0
@@ -41,7 +44,13 @@ class Survey:
         self.code_names: set[str] = set()  # Those that the job's own functions use.
         self._names: dict[int, tuple[str, type, object]] = {}
         self._atoms: dict[tuple[int, str], object] = {}
-        ways = deque([*roots.items(), *((f"call {n}", frame) for n, frame in enumerate(program.frames))])
+        self._walk([*roots.items(), *((f"call {n}", frame) for n, frame in enumerate(program.frames))])
+        self._walk(last.items())
+        if not keep:
+            self.found = {}
+
+    def _walk(self, roots: Iterable[tuple[str, object]]) -> None:
+        ways = deque(roots)
         while ways and len(self.found) < _MOST_OBJECTS:
             name, item = ways.popleft()
             if id(item) not in self._names:
@@ -49,8 +58,6 @@ class Survey:
                 if len(ways) < _MOST_OBJECTS:
                     members = (way for way in self._ways_from(name, item) if type(way[1]) not in kinds.ATOMS)
                     ways.extend((f"{name}/{label}", member) for label, member in members)
-        if not keep:
-            self.found = {}
 
     def name_of(self, item: object) -> str | None:
         """Return an object's name, if it existed when the loop began.

@@ -1,4 +1,4 @@
-"""A job that is moved and killed at random moments has the result, output and files that it has under `python`.
+"""A job that is moved and killed at random moments has the result, output and files of a plain run.
 
 Each seed strings natural loops together. HCRT_SEEDS=100-200 runs other seeds than the few of every test run.
 """

@@ -170,10 +170,29 @@ def test_a_job_that_skips_finished_stages_starts_over(stage, undisturbed):
     assert contents(folder) == undisturbed("finished_stages_are_skipped")
 
 
-def test_a_job_reads_on_in_its_input(stage):
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("reading_input", ("0", [str(i + 1) for i in range(natural.STEPS)])),
+        ("a_loop_for_each_line", ("1\n", natural.STEPS)),
+    ],
+)
+def test_a_job_reads_on_in_its_input(stage, name, result):
     (stage.folder / "in").write_text("".join(f"{i}\n" for i in range(99)))
-    _, folder = crash(stage, "reading_input", lambda job: stage.events(job, Checkpointed), stdin="../in")
-    assert (folder / "result-0").read_text() == repr(("0", [str(i + 1) for i in range(natural.STEPS)]))
+    job, folder = crash(stage, name, lambda job: stage.events(job, Checkpointed), stdin="../in")
+    assert ((folder / "result-0").read_text(), restarts(stage, job)) == (repr(result), [])
+
+
+def test_a_job_moves_from_a_crew_in_which_earlier_jobs_have_imported_libraries(stage, undisturbed):
+    stage.submit("000", lambda: [__import__(name).__name__ for name in ("dask.array", "h5py")]).result(
+        TIMEOUT
+    )
+    job = stage.submit("000", call, "captured_output", cwd=(folder := prepared(stage.folder / "job", "move")))
+    await_file(folder / "waiting")
+    stage.await_movable(job)
+    stage.cube.migrate(job)
+    job.result(TIMEOUT)
+    assert contents(folder) == undisturbed("captured_output")
 
 
 def test_an_obstacle_is_shown_before_any_checkpoint_is_due(stage):

@@ -130,7 +130,6 @@ def test_a_job_that_ends_first(stage):
     moving.result()
 
 
-@pytest.mark.slow
 def test_ranks_that_are_far_apart_do_not_keep_another_job_waiting(stage):
     def drift():
         nap = 0.1 if hcrt.here().rank else 0.0001
@@ -139,9 +138,8 @@ def test_ranks_that_are_far_apart_do_not_keep_another_job_waiting(stage):
     job = stage.submit("00*", drift)
     stage.await_movable(job)
     stage.occupy("11*")
-    time.sleep(1)  # To let them drift.
     assert len(stage.submit(4, hcrt.here).result(TIMEOUT).nodes) == 4
-    assert stage.why_stayed(job)[0].startswith("its slowest rank did not catch up")
+    assert stage.why_stayed(job) == []  # A handover needs no common step.
 
 
 def test_a_job_is_killed_in_the_middle_of_a_move(stage):

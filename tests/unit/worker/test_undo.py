@@ -127,6 +127,24 @@ def test_all_that_repeated_code_does_is_undone(run, seed):
     assert tree() == before
 
 
+def test_of_a_failing_step_only_the_signs_from_new_lines_stay(run):
+    for name in ("armed", "task"):
+        Path(name).write_text("1")
+    job = Job(run)
+    job.checkpoint(10)
+    audit.listen(job.activity.notice)
+    for step in range(2):
+        if step:
+            job.activity.end_step()
+        Path(f"frame {step}").touch()
+    Path("task").read_text()
+    os.remove("task")
+    os.remove("armed")
+    Path("dump").write_text("why")
+    job.go_back(10)
+    assert tree() == {"task": b"1", "dump": b"why"}
+
+
 def test_copies_are_kept_only_for_the_last_checkpoints(run):
     job = Job(run)
     for point in range(10, 100, 10):
