@@ -709,6 +709,17 @@ def rerun_in_a_clean_folder():
             Path("result").write_text(repr(program()))
 
 
+def input_made_once():
+    import h5py
+
+    if not os.path.exists("mesh.h5"):
+        with h5py.File("mesh.h5", "w") as made:
+            made["x"] = [1, 2]
+    with h5py.File("mesh.h5") as file:
+        x = file["x"][:]
+    return loop(lambda total, i: total + x[i % 2], 0), os.remove("mesh.h5")
+
+
 def result(names):
     """Run programs one after the other. If there are several, each has a folder of its own."""
     if "," not in names:

@@ -19,7 +19,7 @@ from hcrt.worker.reentry import Declined, arrays, kinds, sets, tensors
 from hcrt.worker.reentry.descriptors import Stream
 from hcrt.worker.reentry.saving import CALLS, meaning
 from hcrt.worker.reentry.survey import Survey
-from hcrt.worker.reentry.variables import Variable
+from hcrt.worker.reentry.variables import UNBOUND, Variable
 
 _Layout = tuple[Any, ...]
 
@@ -79,9 +79,14 @@ class Loader(pickle.Unpickler):
     def _do_assign(self, holder: object, value: object, local: object) -> bool:
         variable = Variable(holder, self._variable)
         fresh = variable.get()
+        if value is UNBOUND:
+            return True
         if fresh is not value and not (local and local == meaning(self._survey, variable.name, fresh)):
             variable.set(value)
         return True
+
+    def _do_unchanged(self) -> object:
+        return UNBOUND
 
     def _do_remember(self, number: int, item: object) -> object:
         self._remembered[number] = item

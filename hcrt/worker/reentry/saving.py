@@ -116,6 +116,7 @@ class _Saver(pickles.Pickler):
         self.saving = Saving([], set(), set())
         self.strict = True
         self.variable = Variable(None, "")
+        self._value: object = None  # That variable's.
         self.latest: str | None = None  # The name of the object that is being pickled.
         self._survey, self._program, self._trial = survey, survey.program, trial
         self._numbers: dict[int, tuple[int, object]] = {}
@@ -146,6 +147,7 @@ class _Saver(pickles.Pickler):
             self._due.extend(() if self._trial else self._optional)
             self._optional = []
             self._save_due()
+        self._value = None
         self.dump(None)
 
     def _check_names(self) -> None:
@@ -170,6 +172,7 @@ class _Saver(pickles.Pickler):
             if (id(holder), name) in self._seen or (value := variable.get()) is UNBOUND:
                 continue
             self._seen.add((id(holder), name))
+            self._value = value
             if self.strict and (why := kinds.hidden_state(value, self._program.owns)):
                 raise Declined(f"uses `{name}` in its loop, {why}")
             if kinds.base_names(type(value))[0] not in _PLACES:
@@ -262,6 +265,8 @@ class _Saver(pickles.Pickler):
         except Exception:
             if self.strict:
                 raise
+            if item is self._value:  # The code before the loop need not even make it again.
+                return _Call("unchanged")
             return self._once(item, "find", name, kind.__name__)
 
     def _in_place(self, item: Any, name: str) -> _Call | None:

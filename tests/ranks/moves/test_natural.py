@@ -52,6 +52,7 @@ CARRIED = [
     "installed_package",
     "hdf5_in_steps",
     "hdf5_between_loops",
+    "input_made_once",
     "captured_output",
     "resized_and_set_on_a_module",
     "saved_in_the_background",
