@@ -26,7 +26,6 @@ from hcrt.wire.control import (
     Restore,
     Save,
     Saved,
-    Sending,
 )
 from hcrt.wire.loop import Timer
 from hcrt.wire.threads import in_thread
@@ -127,7 +126,6 @@ class SafePoints:
             room and state.size <= room.size and os.path.sameopenfile(room.fd, state.fd)
         ):  # It is mapped already.
             room.view, room.size, state = room.view[: state.size], state.size, room
-        self._uplink.tell(Sending(self._crew, saved.pause))
         self._uplink.fabric.send(command.node, encode(Preview(command.successor)), heading)
         self._uplink.fabric.send(command.node, encode(Restore(command.successor)), state, done=done)
 

@@ -135,7 +135,7 @@ class Preview(ModuleMessage):
 
 
 class Enter(ModuleMessage):
-    """Every old rank has been saved, so the code before the loop may run while the state travels."""
+    """Every rank has `Checked` its files, so the code before the loop may run, and change them."""
 
 
 class Detach(ModuleMessage):
@@ -348,10 +348,8 @@ class Saved(ModuleMessage):
     heading: int = 0  # Where that begins in the state.
 
 
-class Sending(ModuleMessage):
-    """The module has been saved, and its state has set out for its successor."""
-
-    pause: int
+class Checked(ModuleMessage):
+    """A module that is to resume a job has its state's heading, and has found the job's files in order."""
 
 
 class Waiting(ModuleMessage):
@@ -434,7 +432,7 @@ NodeEvent = (
     | Pace
     | Position
     | Saved
-    | Sending
+    | Checked
     | Waiting
     | Prepared
     | Restored

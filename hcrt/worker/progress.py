@@ -20,6 +20,8 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
     NEVER,
     STEP_BITS,
+    Checked,
+    Enter,
     HoldAt,
     Obstacle,
     Pace,
@@ -65,6 +67,9 @@ class LoopProgress:
         if snapshot:
             with self._reentering():
                 self._begin_again(snapshot)
+            node.send(Checked(node.setup.crew))
+            while not isinstance(node.receive()[0], Enter):
+                pass
         elif self._attempt > 1 and self._log_path.exists():
             self._files.activity.start_over(self._attempt, node.setup.size)
 

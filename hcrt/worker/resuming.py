@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hcrt.wire.control import Enter, Prepare, Prepared, Preview, Restore, Waiting
+from hcrt.wire.control import Prepare, Prepared, Preview, Restore, Waiting
 from hcrt.worker.link import Link
 
 if TYPE_CHECKING:
@@ -18,16 +18,15 @@ def await_snapshot(node: Link) -> "Snapshot":
     from hcrt.worker.reentry.snapshot import Snapshot
 
     node.send(Waiting(node.setup.crew))
-    heading, may_enter, reserve = None, False, []
-    while not (heading and may_enter):
+    reserve = []
+    while True:
         command, blobs = node.receive()
-        heading = blobs[0] if isinstance(command, Preview) else heading
-        may_enter |= isinstance(command, Enter)
         if isinstance(command, Prepare):
             # Pages that have just been freed need not be reclaimed, compacted or fetched from a hypervisor.
             with contextlib.suppress(MemoryError):
                 reserve.append(np.ones(command.size, np.uint8))
             node.send(Prepared(command.crew))
-        if isinstance(command, Restore) and not heading:  # It is a checkpoint.
+        elif isinstance(command, Preview):
+            return Snapshot.ahead_of(blobs[0], node.await_state)
+        elif isinstance(command, Restore):
             return Snapshot.of(node.await_state())
-    return Snapshot.ahead_of(heading, node.await_state)

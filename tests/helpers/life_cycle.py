@@ -30,7 +30,7 @@ class Worker:
     def __init__(self, team, rank, node):
         self.team, self.rank, self.node = team, rank, node
         self.alive, self.spool, self.jobs, self.hold, self.state = True, b"", None, None, None
-        self.may_enter = None  # False in a successor, until the host lets it.
+        self.may_enter = False
         self.withheld = None  # While it is detached, what it has to say.
 
     def tell(self, kind, *fields, blobs=(), **named):
@@ -70,10 +70,6 @@ class Worker:
         if self.team.world.workers.get((self.node, self.team.id)) is self:
             del self.team.world.workers[self.node, self.team.id]
 
-    def send_state(self, save, state):
-        for kind in (wire.Preview, wire.Restore):
-            self.team.world.deliver(save.node, kind(save.successor), state)
-
     def obey(self, message, blobs):
         team, world = self.team, self.team.world
         match message:
@@ -92,9 +88,7 @@ class Worker:
                     world.after(world.delay(), self.exit, "was killed by SIGTERM", 143)
             case wire.Restore():
                 self.state = float(blobs[0])
-                team.restore()
-            case wire.Preview():
-                self.may_enter = bool(self.may_enter)
+                self.tell(wire.Checked)
             case wire.Enter():
                 self.may_enter = True
                 team.restore()
@@ -119,8 +113,9 @@ class Worker:
             case wire.Save() if not world.befalls("endless pickling"):
                 state = [repr(team.left).encode()]
                 if message.node is not None:
-                    self.tell(wire.Sending, message.pause)
-                    world.after(world.delay(), self.send_state, message, state)
+                    world.after(
+                        world.delay(), world.deliver, message.node, wire.Restore(message.successor), state
+                    )
                 world.after(world.delay(), lambda: self.tell(wire.Saved, message.pause, blobs=state))
 
 
@@ -151,7 +146,7 @@ class Team:
             retire = world.random.random() < 0.1
             for worker in self.workers:
                 worker.report(idle=True, retire=retire)
-                worker.jobs = worker.state = None
+                worker.jobs = worker.state = worker.may_enter = None
             return
         self.tickets -= not first
         self.job, *self.rest = jobs
@@ -167,9 +162,7 @@ class Team:
 
     def restore(self):
         ready = self.job and self.left is None and len(self.workers) == self.size
-        if ready and all(
-            worker.state is not None and worker.may_enter is not False for worker in self.workers
-        ):
+        if ready and all(worker.may_enter for worker in self.workers):
             self.since, self.left = self.world.now, self.workers[0].state
             error = "has changed" if self.world.befalls("changed input") else ""
             for worker in self.workers:

@@ -20,6 +20,7 @@ from hcrt.schedule.mover import Reports
 from hcrt.wire.blob import LARGE, Blob
 from hcrt.wire.control import (
     NEVER,
+    Checked,
     Enter,
     Failed,
     Gone,
@@ -29,7 +30,6 @@ from hcrt.wire.control import (
     Prepared,
     Report,
     Restored,
-    Sending,
     Waiting,
     unspool,
 )
@@ -47,8 +47,7 @@ class StateMove:
         self._successors: dict[Run, Crew] = {}
         self._pauses: dict[Run, Pause] = {}
         self._paused_at = 0.0
-        self._waiting = self._restored = 0  # The successors' ranks that are ready for a state, and have it.
-        self._sending = 0
+        self._waiting = self._checked = self._restored = 0  # The successors' ranks that have said so.
         self._unprepared: set[tuple[Crew, int]] = set()
         self._ranks = sum(len(run.crew.nodes) for run in runs)
         for run in runs:
@@ -61,13 +60,6 @@ class StateMove:
             self._prepared(run.crew, rank, message.error)
         elif not (pause := self._pauses.get(run)):
             return
-        elif isinstance(message, Sending):
-            self._sending += message.pause == pause.serial
-            if (
-                self._sending == self._ranks
-            ):  # Any earlier, they could change a file that a rank has yet to save.
-                for successor in self._successors.values():
-                    successor.send(Enter(successor.id))
         elif error := pause.handle(rank, message, blobs):
             self.abort(error)
         elif run.phase == "pausing" and all(pause.is_held for pause in self._pauses.values()):
@@ -115,6 +107,10 @@ class StateMove:
                     self._prepare()
             case Prepared():
                 self._prepared(crew, rank, message.error)
+            case Checked():  # So its old rank has been saved, too.
+                self._checked += 1
+                for successor in self._successors.values() if self._checked == self._ranks else ():
+                    successor.send(Enter(successor.id))
             case Restored() if message.error:
                 self.abort(f"entered again, rank {rank} {message.error}")
             case Restored():

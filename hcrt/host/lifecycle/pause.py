@@ -27,10 +27,10 @@ class Pause:
         self._run = run
         self._crew = run.crew
         self._pace = run.pace
-        self.serial = next(core.serials)  # It tells this pause's messages from those of earlier ones.
+        self._serial = next(core.serials)  # It tells this pause's messages from those of earlier ones.
         self._holding: set[int] = set()
         self._meet_by = core.steady + timeout
-        self._crew.send(HoldAt(self._crew.id, self.serial, 0))
+        self._crew.send(HoldAt(self._crew.id, self._serial, 0))
         self._allow_steps()
 
     @property
@@ -44,15 +44,15 @@ class Pause:
     def handle(self, rank: int, message: ModuleMessage, blobs: Sequence[Blob]) -> str:
         """Take in a message of the crew, and say why the pause has failed if it has."""
         match message:
-            case Position(pause=self.serial) if not self.is_held:
+            case Position(pause=self._serial) if not self.is_held:
                 if message.point > self.point:
                     self.point = message.point
                     self._holding.clear()
-                    self._crew.send(HoldAt(self._crew.id, self.serial, self.point))
+                    self._crew.send(HoldAt(self._crew.id, self._serial, self.point))
                 if message.holding and message.point == self.point:
                     self._holding.add(rank)
                 self._allow_steps()
-            case Saved(pause=self.serial):
+            case Saved(pause=self._serial):
                 if message.error:
                     return f"rank {rank} {message.error}"
                 self.saves[rank] = message, blobs
@@ -61,7 +61,7 @@ class Pause:
     def save(self, successor: Crew | None = None, files: Mapping[int, Path] | None = None) -> None:
         """Send each rank's state to the same rank of another crew, to its file, or else to the host."""
         for rank, node in enumerate(self._crew.nodes):
-            save = Save(self._crew.id, self.serial)
+            save = Save(self._crew.id, self._serial)
             if successor:
                 save.node, save.successor = successor.nodes[rank], successor.id
             elif files and rank in files:
@@ -71,7 +71,7 @@ class Pause:
 
     def end(self) -> None:
         """Let the job go on."""
-        self._crew.send(HoldAt(self._crew.id, self.serial, NEVER))
+        self._crew.send(HoldAt(self._crew.id, self._serial, NEVER))
         self._run.enter("running")
 
     def why_late(self) -> str:

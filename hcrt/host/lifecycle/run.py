@@ -28,6 +28,8 @@ from hcrt.wire.blob import Blob
 from hcrt.wire.control import (
     NEVER,
     BarrierIn,
+    Checked,
+    Enter,
     Failed,
     Gone,
     HoldAt,
@@ -131,7 +133,7 @@ class Run:
             if job.attempts and job.state == "queued" and job.id in grant.jobs:
                 text = f"queued again: {job.note or 'by hcrt resume --failed'}"
                 core.commands.append(AppendRemark(job.id, text))
-        self._restoring = len(checkpoint)
+        self._checking = self._restoring = len(checkpoint)
         for node, state in zip(self.crew.nodes, checkpoint, strict=False):
             core.commands.append(Send([node], Restore(self.crew.id), [state]))
         if self._is_command:
@@ -249,6 +251,10 @@ class Run:
                 self._watch_stragglers().handle(rank, message)
             case Obstacle() if self.job and self.job.id == message.job:
                 self.note(f"{NO_CHECKPOINT}rank {rank} {message.reason}")
+            case Checked() if not crew.terminated:
+                self._checking -= 1
+                if not self._checking:
+                    crew.send(Enter(crew.id))
             case Restored() if self._restoring and message.error and not crew.terminated:
                 self._start_over(f"{_STARTS_OVER}rank {rank} {message.error}")
             case Pace() if self.job and self.job.id == message.job:

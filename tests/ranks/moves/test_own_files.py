@@ -132,3 +132,26 @@ def test_no_successor_touches_a_file_that_a_slower_rank_has_yet_to_save(stage):
     stage.cube.migrate(moved)
     stage.end(moved)
     assert (stage.folder / "all").read_text() == "heading\nend\nend\n"
+
+
+def test_no_rank_changes_a_file_before_all_have_checked_theirs(stage):
+    def job():
+        if hcrt.here().rank == 0:
+            Path("settings").write_text("fixed")
+        world().Barrier()
+
+        def step(_, i):
+            Path("settings").read_text()
+            if world().bcast(os.path.exists("die")) and hcrt.here().attempt == 1:
+                os._exit(1)
+            time.sleep(0.005)
+
+        with open(f"sparse-{hcrt.here().rank}", "w+b") as sparse:
+            sparse.truncate(hcrt.here().rank * (300 << 20))  # It takes rank 1 a while to check.
+            hcrt.iterate(step, None, until=lambda _: hcrt.here().attempt > 1)
+        return hcrt.here().resumed
+
+    resumed = stage.submit(2, job, cwd=stage.folder, retries=1, checkpoint_every=0.05)
+    until(lambda: any(saved.step for saved in stage.events(resumed, Checkpointed)))
+    stage.touch("die")
+    assert resumed.rank_results(TIMEOUT) == [True, True]
