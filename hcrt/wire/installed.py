@@ -12,14 +12,9 @@ HCRT = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def is_installed(path: str) -> bool:
     """Return whether a file is Python's, hcrt's, or one that an installer has put anywhere."""
-    return is_library_file(path) or bool(release_of(path))
-
-
-def is_library_file(path: str) -> bool:
-    """Return whether its path alone shows that."""
-    return (
-        path.startswith((STANDARD, HCRT, "<frozen")) or "/site-packages/" in path or "/dist-packages/" in path
-    )
+    if path.startswith((STANDARD, HCRT, "<frozen")) or "/site-packages/" in path or "/dist-packages/" in path:
+        return True
+    return bool(release_of(path))
 
 
 def release_of(path: str) -> str:

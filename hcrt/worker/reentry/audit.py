@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-from hcrt.wire.installed import HCRT, is_library_file
+from hcrt.wire.installed import HCRT, is_installed
 from hcrt.worker.reentry import descriptors
 
 _PROGRAMS = frozenset({"os.system", "os.posix_spawn", "subprocess.Popen"})
@@ -95,7 +95,7 @@ def _is_called_by_library() -> bool:
     frame = sys._getframe()
     while frame.f_back and (frame.f_code.co_filename.startswith(HCRT) or _is_starter(frame)):
         frame = frame.f_back
-    return is_library_file(frame.f_code.co_filename)
+    return is_installed(frame.f_code.co_filename)
 
 
 def _is_starter(frame: FrameType) -> bool:
@@ -124,7 +124,7 @@ def _has_folder(path: str) -> bool:
 
 
 def _is_data(path: str) -> bool:
-    return not (path.startswith(_NOT_FILES) or "__pycache__" in path or is_library_file(path))
+    return not (path.startswith(_NOT_FILES) or "__pycache__" in path or is_installed(path))
 
 
 def _data_file(name: Any) -> str | None:

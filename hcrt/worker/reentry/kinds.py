@@ -3,6 +3,7 @@
 import functools
 import gc
 import io
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hcrt.wire.installed import is_library_file
+from hcrt.wire.installed import is_installed
 
 # These cannot change, and hold nothing that can.
 ATOMS = frozenset(
@@ -84,7 +85,7 @@ def attributes_of(handle: Any) -> tuple[str, ...]:
     if handle_name(handle) != "Filterer":
         return ("n", "total", "desc") if handle_name(handle) == "tqdm" else ()
     parts = vars(handle)
-    if is_library_file(getattr(sys.modules.get(type(handle).__module__), "__file__", None) or ""):
+    if is_installed(getattr(sys.modules.get(type(handle).__module__), "__file__", None) or ""):
         names = {"level", "filters", "buffer"}
     else:
         names = parts.keys() - {"lock", "stream", "manager", "parent", "handlers", "_cache"}
@@ -103,6 +104,12 @@ def fingerprint(handle: Any) -> object:
         case "SuperLU":
             return handle.solve(np.ones(handle.shape[0], np.float32)).tobytes()
     return None
+
+
+def count_arguments(count: object) -> tuple[int, int] | None:
+    """Return the next value and the step of an `itertools.count` of integers, which only its text shows."""
+    found = re.fullmatch(r"count\((-?\d+)(?:, (-?[1-9]\d*))?\)", repr(count))
+    return found and (int(found[1]), int(found[2] or 1))
 
 
 def raw_file(item: Any) -> io.FileIO | None:

@@ -10,7 +10,6 @@ import importlib
 import itertools
 import operator
 import random
-import re
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -31,7 +30,6 @@ _OUT_OF_REACH = "in a package whose other variables cannot be saved"
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SEQUENCES = (list, deque, set, bytearray)
 _PLAIN_SETTERS = (dict.__setitem__, OrderedDict.__setitem__)
-_COUNTER = re.compile(r"count\((-?\d+)(?:, (-?[1-9]\d*))?\)")
 _CODE = (ModuleType, FunctionType, type)
 
 Way = tuple[Any, ...]  # A module's name, and then attributes, keys or indices.
@@ -114,7 +112,7 @@ def _patch(target: Any, change: Any) -> None:
     elif _is_generator(target):
         (target.setstate if isinstance(target, random.Random) else target.set_state)(change)
     elif type(target) is itertools.count:
-        start, step = _counter(target)
+        start, step = kinds.count_arguments(target) or change
         deque(itertools.islice(target, (change[0] - start) // step), 0)
     elif isinstance(target, _SEQUENCES):
         target.clear()
@@ -171,7 +169,7 @@ def _content(item: Any) -> Any:
     if kind is np.ndarray:
         return arrays.fingerprint(item) if arrays.is_plain(item) and item.flags.writeable else UNBOUND
     if kind is itertools.count:
-        return _counter(item) if _COUNTER.fullmatch(repr(item)) else UNBOUND
+        return kinds.count_arguments(item) or UNBOUND
     if kind in _SEQUENCES:
         return list(item)
     if issubclass(kind, dict):  # One that sets its items in its own way may keep more than they show.
@@ -192,12 +190,6 @@ def _members(item: Any) -> Iterator[tuple[Any, Any]]:
     for key, member in pairs if type(item) is ModuleType else itertools.islice(pairs, _MOST_MEMBERS):
         if type(member) not in kinds.ATOMS and type(key) in (str, int) and not _is_special(key):
             yield key, member
-
-
-def _counter(count: object) -> tuple[int, int]:
-    """Return the next value and the step of an `itertools.count`, which shows them only in its text."""
-    start, step = _COUNTER.findall(repr(count))[0]
-    return int(start), int(step or 1)
 
 
 def _is_special(key: object) -> bool:

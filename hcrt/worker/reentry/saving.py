@@ -13,6 +13,7 @@ import copyreg
 import ctypes
 import gc
 import inspect
+import itertools
 import os
 import random
 import re
@@ -213,6 +214,8 @@ class _Saver(pickles.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, type | FunctionType) and kinds.is_importable(item):
             return NotImplemented  # Also those of a script, which defines them again.
+        if type(item) is itertools.count and (arguments := kinds.count_arguments(item)):
+            return itertools.count, arguments  # Python 3.14 no longer pickles it.
         return super().reducer_override(item)
 
     def _call_for(self, item: Any, name: str | None) -> _Call | None:
@@ -271,7 +274,7 @@ class _Saver(pickles.Pickler):
 
     def _in_place(self, item: Any, name: str) -> _Call | None:
         kind = type(item)
-        if kind in self.dispatch_table or isinstance(item, tuple):
+        if kind in self.dispatch_table or isinstance(item, tuple | itertools.count):
             return None
         if isinstance(item, ctypes.CDLL):
             raise TypeError("the variables of a C library are out of reach")

@@ -7,7 +7,7 @@ import time
 import traceback
 from types import FrameType
 
-from hcrt.wire.installed import is_library_file
+from hcrt.wire.installed import is_installed
 from hcrt.worker.reentry import Declined
 
 _POOLS = ("concurrent.futures", "multiprocessing", "joblib")
@@ -25,7 +25,7 @@ def check() -> None:
     awaited = {thread.ident: thread.name for thread in threading.enumerate() if not thread.daemon}
     for number, stack in _stacks().items():
         for frame in stack:
-            if not is_library_file(frame.f_code.co_filename):
+            if not is_installed(frame.f_code.co_filename):
                 raise Declined(f"has another thread that is running `{frame.f_code.co_name}`")
         is_of_pool = any(str(frame.f_globals.get("__name__")).startswith(_POOLS) for frame in stack)
         if number in awaited and not is_of_pool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from hcrt.wire.installed import HCRT, is_library_file
+from hcrt.wire.installed import HCRT, is_installed
 from hcrt.worker.reentry import kinds, memos
 from hcrt.worker.sources import names_in
 
@@ -90,7 +90,7 @@ class OwnCode:
         return item.__name__ == "__main__" or (isinstance(path, str) and self._owns(path, vars(item)))
 
     def _owns(self, path: str, namespace: dict[str, Any]) -> bool:
-        return not is_library_file(path) or _package_of(namespace) == self._package
+        return not is_installed(path) or _package_of(namespace) == self._package
 
     def variables(self, item: FrameType | FunctionType | ModuleType | type) -> Iterator[Variable]:
         if isinstance(item, FrameType):
@@ -102,7 +102,9 @@ class OwnCode:
             else:
                 yield from _members(item.f_locals)
         elif isinstance(item, FunctionType):
-            yield from map(Variable, item.__closure__ or (), item.__code__.co_freevars)
+            cells = map(Variable, item.__closure__ or (), item.__code__.co_freevars)
+            # This one holds a class's own dict, and changing that behind the class's back crashes Python.
+            yield from (cell for cell in cells if cell.name != "__classdict__")
             attributes = ("__defaults__", "__kwdefaults__", "__dict__")
             yield from (Variable(item, name) for name in attributes if getattr(item, name))
             if self.owns(item):
@@ -112,7 +114,7 @@ class OwnCode:
         else:
             for name, value in list(vars(item).items()):
                 is_data = not (name.startswith(("__", "_abc_")) or issubclass(item, enum.Enum))
-                if is_data or isinstance(value, FunctionType):
+                if is_data or (isinstance(value, FunctionType) and not name.startswith("__annotate")):
                     yield Variable(item, name)
 
     def imports(self, function: FunctionType) -> list[ModuleType]:

@@ -185,7 +185,7 @@ def test_a_job_reads_on_in_its_input(stage, name, result):
 
 
 def test_a_job_moves_from_a_crew_in_which_earlier_jobs_have_imported_libraries(stage, undisturbed):
-    stage.submit("000", lambda: [__import__(name).__name__ for name in ("dask.array", "h5py")]).result(
+    stage.submit("000", lambda: [__import__(name).__name__ for name in ("pandas", "h5py", "tqdm")]).result(
         TIMEOUT
     )
     job = stage.submit("000", call, "captured_output", cwd=(folder := prepared(stage.folder / "job", "move")))
