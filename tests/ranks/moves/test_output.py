@@ -70,10 +70,11 @@ def test_a_move_that_fails_prints_nothing(stage):
 
 def test_an_attempt_that_fails_before_its_loop_shows_why(stage):
     before = (
-        "print(os.getpid(), file=open('pid', 'w'), flush=True)\nassert not os.path.exists('waiting'), 'why'"
+        "print(os.getpid(), file=open('pid', 'w'), flush=True)\nassert not os.path.exists('broken'), 'why'"
     )
     job = looping(stage, before, retries=1, checkpoint_every=0.05)
     until(lambda: stage.events(job, Checkpointed))
+    stage.touch("broken")
     os.kill(int((stage.folder / "pid").read_text()), 9)
     assert "AssertionError: why" in job.exception(TIMEOUT).stderr
 
