@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hcrt.worker.reentry import Declined, audit, changes, steps
+from hcrt.wire import system
+from hcrt.worker.reentry import Declined, audit, changes, descriptors, steps
 from hcrt.worker.reentry.activity import FileActivity
 from hcrt.worker.reentry.repeats import StandIns
 from hcrt.worker.reentry.undo import UndoLog
@@ -81,6 +82,9 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     yield tmp_path / "run"
     audit.listen(None)
+    for fd in system.open_descriptors():  # These jobs never end, so nothing else closes their logs.
+        if (descriptors.path_of(fd) or "").startswith(str(tmp_path.resolve())):
+            os.close(fd)
 
 
 def act_at_random(job, draws):
