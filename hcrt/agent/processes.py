@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from hcrt.wire.system import process_status
+
 _MPI = re.compile(r"/libmpi(ch)?(_abi)?\.so[^/]*$")
 
 
@@ -28,9 +30,13 @@ def mpi_library(pid: int) -> str:
     return next(filter(_MPI.search, mapped_files(pid)), "")
 
 
-def cpu_seconds(pid: int) -> float:
+def cpu_ticks(pid: int) -> int:
     """Return the CPU time of a process, and of the children that it has waited for."""
-    return sum(map(int, read(pid, "stat").rpartition(")")[2].split()[11:15])) / os.sysconf("SC_CLK_TCK")
+    return sum(map(int, process_status(pid)[1][11:15]))
+
+
+def cpu_seconds(pid: int) -> float:
+    return cpu_ticks(pid) / os.sysconf("SC_CLK_TCK")
 
 
 def read(pid: int, name: str) -> str:

@@ -5,6 +5,7 @@ import select
 import time
 from collections.abc import Sequence
 
+from hcrt.agent.processes import cpu_ticks
 from hcrt.wire.system import process_status
 
 _PERIOD = 2.0  # They are idle once they have used less than the share below of one CPU for this long.
@@ -31,7 +32,7 @@ class Remnants:
         now = time.monotonic()
         if len(self._poll.poll(0)) < self._pipes:
             self._busy_at = self._writing_at = now
-        ticks = sum(sum(map(int, process_status(pid)[1][11:15])) for pid in pids)
+        ticks = sum(map(cpu_ticks, pids))
         if abs(ticks - self._ticks) > _IDLE_SHARE * _PERIOD * os.sysconf("SC_CLK_TCK"):
             self._busy_at, self._ticks = now, ticks
         return now - self._busy_at < _PERIOD and now - self._writing_at < _LONGEST_WORK

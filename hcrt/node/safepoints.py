@@ -122,9 +122,8 @@ class SafePoints:
 
         state = blobs[0]
         heading = os.pread(state.fd, state.size - saved.heading, saved.heading)
-        if (
-            room and state.size <= room.size and os.path.sameopenfile(room.fd, state.fd)
-        ):  # It is mapped already.
+        # The room is mapped already, whereas the worker's blob of the same file would have to be.
+        if room and state.size <= room.size and os.path.sameopenfile(room.fd, state.fd):
             room.view, room.size, state = room.view[: state.size], state.size, room
         self._uplink.fabric.send(command.node, encode(Preview(command.successor)), heading)
         self._uplink.fabric.send(command.node, encode(Restore(command.successor)), state, done=done)

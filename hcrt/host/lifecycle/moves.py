@@ -109,8 +109,9 @@ class StateMove:
                 self._prepared(crew, rank, message.error)
             case Checked():  # So its old rank has been saved, too.
                 self._checked += 1
-                for successor in self._successors.values() if self._checked == self._ranks else ():
-                    successor.send(Enter(successor.id))
+                if self._checked == self._ranks:
+                    for successor in self._successors.values():
+                        successor.send(Enter(successor.id))
             case Restored() if message.error:
                 self.abort(f"entered again, rank {rank} {message.error}")
             case Restored():

@@ -106,7 +106,8 @@ class FileActivity:
             self.appended.add(path) if appends else self.appended.discard(path)
         elif writes:
             self._prepare(path, bool(flags & os.O_EXCL))
-            self._emptied.update([path] if empties else ())
+            if empties:
+                self._emptied.add(path)
 
     def appending(self, path: str) -> None:
         if not self.steps.point:

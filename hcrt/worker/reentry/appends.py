@@ -19,7 +19,7 @@ def unseen_append(program: OwnCode, is_first_loop: bool) -> str:
     """Return the name by which the code does so, if it does. Before a later loop, all of it may have run."""
     for frame in program.frames:
         lines = _words_by_line(frame.f_code, frame.f_lasti if is_first_loop else None)
-        scopes = (frame, frame.f_globals) if frame.f_code.co_flags & 1 else (frame.f_globals,)
+        scopes = frame, frame.f_globals
         called = (Variable(scope, word).get() for word in set().union(*lines) for scope in scopes)
         helpers = {it.__code__ for it in called if isinstance(it, FunctionType) and program.owns(it)}
         helpers -= {other.f_code for other in program.frames}

@@ -54,7 +54,7 @@ def listen(listener: Listener | None) -> None:
     global _listener
     _listener = listener
     _add_hook()
-    if listener and "h5py._hl.files" in sys.modules:
+    if listener:
         _audit_hdf5()
 
 
@@ -147,8 +147,8 @@ _listener: Listener | None = None
 
 
 def _audit_hdf5() -> None:
-    """Have h5py report the files that it opens, as Python does."""
-    kind = getattr(sys.modules["h5py._hl.files"], "File", None)
+    """Have h5py report the files that it opens, as Python does, once it has been imported."""
+    kind = getattr(sys.modules.get("h5py._hl.files"), "File", None)
     if kind is None or hasattr(kind.__init__, "is_audited"):
         return
     initialise = kind.__init__
@@ -169,7 +169,6 @@ def _add_hook() -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS and _listener:
             _listener(event, arguments)
-            if "h5py._hl.files" in sys.modules:  # Its package goes on to open other modules.
-                _audit_hdf5()
+            _audit_hdf5()  # As h5py is imported, it goes on to open other modules.
 
     sys.addaudithook(hook)  # It can never be removed.

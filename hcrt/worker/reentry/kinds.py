@@ -44,9 +44,8 @@ _HANDLES = frozenset(
 
 # These open files where Python cannot see it, so what a step writes with them could not be undone.
 _UNSEEN_WRITERS = frozenset({"adios2", "netCDF4", "tables"})
-UNSEEN_WRITES = frozenset(
-    {"HDFStore", "MODE_APPEND", "MODE_RDWR", "netCDF4", "to_hdf", "to_netcdf"}
-)  # In code.
+# The same, as names in code.
+UNSEEN_WRITES = frozenset({"HDFStore", "MODE_APPEND", "MODE_RDWR", "netCDF4", "to_hdf", "to_netcdf"})
 
 # Cloudpickle makes copies of these, which would no longer follow what they are views of.
 DICT_VIEWS = {

@@ -77,10 +77,10 @@ class Loader(pickle.Unpickler):
         return True
 
     def _do_assign(self, holder: object, value: object, local: object) -> bool:
-        variable = Variable(holder, self._variable)
-        fresh = variable.get()
         if value is UNBOUND:
             return True
+        variable = Variable(holder, self._variable)
+        fresh = variable.get()
         if fresh is not value and not (local and local == meaning(self._survey, variable.name, fresh)):
             variable.set(value)
         return True

@@ -23,7 +23,7 @@ Rounds = list[tuple[str, object]]  # Each loop variable's name, and a fingerprin
 
 def rounds_of(frames: list[FrameType]) -> Rounds:
     return [
-        (name, _fingerprint(Variable(frame if frame.f_code.co_flags & 1 else frame.f_locals, name).get()))
+        (name, _fingerprint(Variable(frame, name).get()))
         for frame in frames
         for name in _loop_variables(frame.f_code, frame.f_lasti)
     ]

@@ -144,8 +144,8 @@ class _Saver(pickles.Pickler):
                 self._due.extend(self._program.variables(other))
             elif isinstance(other, Variable):
                 self._due.append(other)
-        while self._due or (self._optional and not self._trial):
-            self._due.extend(() if self._trial else self._optional)
+        while self._due or self._optional:
+            self._due.extend(self._optional)
             self._optional = []
             self._save_due()
         self._value = None
@@ -158,6 +158,11 @@ class _Saver(pickles.Pickler):
                 raise Declined(f"keeps the `id` of an object in `{name}`, which would be another")
         if self._names & {"stdin", "input"}:
             process.check_input()
+
+    def _variables_of(self, handle: Any) -> list[Variable]:
+        if kinds.handle_name(handle) == "_lru_cache_wrapper" and self._owns_function(handle.__wrapped__):
+            return [Variable(handle, MEMO)]
+        return [Variable(handle, attribute) for attribute in kinds.attributes_of(handle)]
 
     def _owns_function(self, item: object) -> bool:
         return (
@@ -256,9 +261,8 @@ class _Saver(pickles.Pickler):
                 raise TypeError("a memoryview that a step has made is out of reach")
             return _Call("first", self._once(item, "find", name, kind.__name__), item.obj)
         if name and kinds.handle_name(item):
-            self._optional.extend(Variable(item, attribute) for attribute in kinds.attributes_of(item))
-            if kinds.handle_name(item) == "_lru_cache_wrapper" and self._owns_function(item.__wrapped__):
-                self._optional.append(Variable(item, MEMO))
+            if not self._trial:
+                self._optional += self._variables_of(item)
             found = self._once(item, "find", name, kind.__name__)
             return _Call("handle", found, kinds.fingerprint(item), kinds.carried_with(item))
         if name is None:
@@ -373,16 +377,15 @@ class _Saver(pickles.Pickler):
             return self._once(file, "closed_file", name, raw.name, type(file) is kinds.FILES[0])
         if raw.fileno() in (1, 2):
             file.flush()
-        if raw.fileno() in (1, 2) and name is None:
-            return _Call("standard_stream", raw.fileno())
+            if name is None:
+                return _Call("standard_stream", raw.fileno())
+            return _Call("flushed", self._once(file, "find", name, type(file).__name__))
         path = descriptors.path_of(raw.fileno())
         if name is None:
             raise Declined(
                 f"holds {path or raw.name} open from one step to the next: open it before the loop"
             )
         found = self._once(file, "find", name, type(file).__name__)
-        if raw.fileno() in (1, 2):
-            return _Call("flushed", found)
         if raw.name == os.devnull or not (self.strict or path):
             return found
         if not path:

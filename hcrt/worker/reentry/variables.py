@@ -56,13 +56,18 @@ class Variable(NamedTuple):
             setattr(holder, name, value)
 
 
+def _is_of_function(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & 1)
+
+
 @contextlib.contextmanager
 def _locals_of(frame: FrameType) -> Iterator[Any]:
     values = frame.f_locals
     try:
         yield values
     finally:
-        if sys.version_info < (3, 13):  # The frame keeps this copy, and so would keep old arrays alive.
+        # A function's frame keeps this copy, and so would keep old arrays alive. A module's is no copy.
+        if sys.version_info < (3, 13) and _is_of_function(frame):
             values.clear()
 
 
@@ -95,7 +100,7 @@ class OwnCode:
     def variables(self, item: FrameType | FunctionType | ModuleType | type) -> Iterator[Variable]:
         if isinstance(item, FrameType):
             code = item.f_code
-            if code.co_flags & 1:  # It is a function's, and not a module's.
+            if _is_of_function(item):
                 names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
                 yield from (Variable(item, name) for name in dict.fromkeys(names))
                 yield from _globals_of(code, item.f_globals)
