@@ -1,9 +1,9 @@
 """Jobs whose answers show whether any step was lost, repeated or mixed up."""
 
+import ctypes
 import os
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -38,8 +38,8 @@ def kill_node_if(wanted, pids):
 
 def spring(trap):
     """If the test has set this trap, tell it so, and wait here until it has struck."""
-    with suppress(FileNotFoundError):
-        os.rename(trap, "sprung")
+    # hcrt would take back what Python renames, and so set the trap again.
+    if ctypes.CDLL(None).rename(trap.encode(), b"sprung") == 0:
         while os.path.exists("sprung"):
             time.sleep(0.005)
 

@@ -1,6 +1,7 @@
 """Follows what a job's code does to files: before its first loop, from then on, and when it is repeated."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ class FileActivity:
         self.read: set[str] = set()
         self.temporary: list[str] = []
         self._left: dict[str, Status | None] = {}  # What earlier attempts' loops wrote, if this starts over.
+        self._wrapped: dict[str, Callable[..., None]] = {}  # Functions of `os`, while code is repeated.
         self._attempt = ""
         self._log = log
         self._decline = decline
@@ -67,10 +69,18 @@ class FileActivity:
             self._left.clear()
             self.steps.end_step()
 
+    def begin_repeats(self, stand_ins: StandIns) -> None:
+        self.stand_ins = stand_ins
+        self._wrap("mkdir", stand_ins.make_folder)
+        self._wrap("rename", self._rename)
+        self._wrap("replace", self._rename)
+
     def end_repeats(self) -> None:
         if self.stand_ins:
             self.stand_ins.close()
         self.stand_ins = None
+        while self._wrapped:
+            setattr(os, *self._wrapped.popitem())
 
     def unobserved(self) -> contextlib.ExitStack:
         """Return a context in which what this thread does to files is hcrt's own doing."""
@@ -81,21 +91,13 @@ class FileActivity:
         return stack
 
     def opening(self, path: str, flags: int) -> None:
-        empties = flags & os.O_TRUNC
-        reads = flags & os.O_ACCMODE != os.O_WRONLY and not empties
-        writes = (flags & os.O_ACCMODE or flags & os.O_CREAT) and (flags & os.O_CREAT or os.path.exists(path))
-        appends = writes and flags & os.O_APPEND and not empties
         if self.stand_ins:
-            if flags & os.O_EXCL:
-                self.stand_ins.creating(path)
-            elif appends:
-                self.stand_ins.appending(path)
-            elif writes:
-                self.stand_ins.set_aside(path, "empty" if empties else "copy")
-            return
+            return self.stand_ins.opening(path, flags)
         if flags & os.O_EXCL and os.path.lexists(path):
             return
-        if reads:
+        empties, writes = flags & os.O_TRUNC, audit.opens_to_write(path, flags)
+        appends = writes and flags & os.O_APPEND and not empties
+        if flags & os.O_ACCMODE != os.O_WRONLY and not empties:
             self._reading(path)
         if appends:
             self.appending(path)
@@ -172,9 +174,7 @@ class FileActivity:
         self.program = program
 
     def notice(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if os.getpid() != self._pid:  # A forked child, as of a pool, writes the job's files too.
-            self._pid, self._lock, self._busy, self._is_child = os.getpid(), threading.RLock(), False, True
-        with self._lock:
+        with self._own_lock():
             if self._busy:
                 return
             if self._is_child and self.steps.follow_parent():
@@ -187,6 +187,20 @@ class FileActivity:
                 self._lose_track(error)
             finally:
                 self._busy = False
+
+    def _own_lock(self) -> contextlib.AbstractContextManager[bool]:
+        if os.getpid() != self._pid:  # A forked child, as of a pool, writes the job's files too.
+            self._pid, self._lock, self._busy, self._is_child = os.getpid(), threading.RLock(), False, True
+        return self._lock
+
+    def _wrap(self, name: str, wrapper: Callable[..., None]) -> None:
+        self._wrapped[name] = function = getattr(os, name)
+        setattr(os, name, functools.wraps(function)(functools.partial(wrapper, function)))
+
+    def _rename(self, rename: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """Let no other rank act between the hook and the renaming, which may be of a real file."""
+        with self._own_lock(), self._log.locked() if self.stand_ins else contextlib.nullcontext():
+            rename(*arguments, **options)
 
     @contextlib.contextmanager
     def _following(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import stat
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -87,6 +88,10 @@ def report(event: str, arguments: tuple[Any, ...], observer: Observer) -> None:
         observer.running(os.fsdecode(first))
 
 
+def opens_to_write(path: str, flags: int) -> bool:
+    return bool(flags & os.O_CREAT or (flags & os.O_ACCMODE and os.path.exists(path)))
+
+
 def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
@@ -133,7 +138,10 @@ def _data_file(name: Any) -> str | None:
     if "\0" in path or not _is_data(path):
         return None
     path = os.path.realpath(path)
-    return path if os.path.isfile(path) or (_has_folder(path) and not os.path.lexists(path)) else None
+    try:  # One look, for another rank may be replacing the file.
+        return path if stat.S_ISREG(os.lstat(path).st_mode) else None
+    except OSError:
+        return path if _has_folder(path) else None
 
 
 def _entry(name: Any, folder_fd: int | None) -> str:

@@ -22,7 +22,7 @@ Kind = Literal[
     "created",  # There was nothing at the path.
     "replaced",  # A file or a link was overwritten or removed. `backup` has its content, if that is kept.
     "removed",  # An empty folder was.
-    "moved",  # It was renamed to `backup`.
+    "moved",  # It had `status`, and was renamed to `backup`.
     "read",
     "obstacle",  # The job did what cannot be undone, which `by` describes.
     # Of repeated code:

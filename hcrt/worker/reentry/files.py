@@ -54,15 +54,16 @@ class JobFiles:
                 steps.add_checkpoint(point)
             elif saved["machine"] != os.uname().nodename:  # A file may be on the old machine's own disk.
                 _compare(saved, saved["sizes"])
-            activity.stand_ins = StandIns(
+            stand_ins = StandIns(
                 self._log,
                 prepared,
                 activity.exclusive | saved["positions"].keys(),
                 {*saved["sizes"], *saved["written"]},
                 "" if is_aware else saved.get("own folder", ""),
             )
+            activity.begin_repeats(stand_ins)
             for path in saved["unbuffered"]:  # The hook will not see C code open these.
-                activity.stand_ins.appending(path)
+                stand_ins.appending(path)
 
     def enter_loop(self) -> None:
         if not self.activity.stand_ins:

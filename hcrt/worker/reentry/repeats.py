@@ -4,13 +4,13 @@ What that code is about to change is first renamed, and it works on a stand-in. 
 still have the real file open, unharmed.
 """
 
-import functools
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from hcrt.worker.reentry.audit import is_folder
+from hcrt.worker.reentry.audit import is_folder, opens_to_write
 from hcrt.worker.reentry.changes import REPEATING, Change, status_of
 from hcrt.worker.reentry.undo import UndoLog
 
@@ -36,12 +36,22 @@ class StandIns:
         self._exclusive = exclusive
         self._own_folder = own_folder
         self._sized: set[str] = set()
-        self._mkdir = os.mkdir
-        os.mkdir = functools.wraps(os.mkdir)(functools.partial(self._make_folder))
 
     def close(self) -> None:
-        os.mkdir = self._mkdir
         self._exclusive.clear()
+
+    def opening(self, path: str, flags: int) -> None:
+        with self._log.locked():  # Another rank may be half-way through setting it aside.
+            if flags & os.O_EXCL:
+                self.creating(path)
+            elif not opens_to_write(path, flags):
+                return
+            elif flags & os.O_TRUNC:
+                self.set_aside(path, "empty")
+            elif flags & os.O_APPEND:
+                self.appending(path)
+            else:
+                self.set_aside(path, "copy")
 
     def appending(self, path: str) -> None:
         if not os.path.lexists(path):
@@ -63,12 +73,15 @@ class StandIns:
                 self._log.add(Change("new" if self._may_stay(path) else "created", REPEATING, path))
                 return
             backup = os.path.join(os.path.dirname(path), f".hcrt-{os.urandom(6).hex()}")
+            if stand_in == "copy":  # Beforehand, so that a rank which reads the file never gets a part.
+                self._log.add(Change("created", REPEATING, f"{backup}-copy"))
+                shutil.copy2(path, f"{backup}-copy")
             self._log.add(Change("renamed", REPEATING, path, backup))
             os.rename(path, backup)
             if stand_in == "copy":
-                shutil.copy2(backup, path)
+                os.rename(f"{backup}-copy", path)
             elif stand_in == "empty":
-                self._mkdir(path) if is_folder(backup) else Path(path).touch()
+                os.mkdir(path) if is_folder(backup) else Path(path).touch()
 
     def renaming(self, source: str, target: str) -> None:
         self.set_aside(target, "none")
@@ -79,19 +92,19 @@ class StandIns:
                 self._log.add(Change("renamed", REPEATING, source, target))
                 self._sized.clear()
 
+    def make_folder(self, mkdir: Callable[..., None], path: Any, *arguments: Any, **options: Any) -> None:
+        """Let the job make its folder again. Other jobs may use it by now, so it cannot be set aside."""
+        is_own = (real := os.path.realpath(os.fsdecode(path))) in self._exclusive
+        self._exclusive.discard(real)
+        try:
+            mkdir(path, *arguments, **options)
+        except FileExistsError:
+            if not (is_own and is_folder(real)):
+                raise
+
     def _may_stay(self, path: str) -> bool:
         """A prepared file that is missing on this machine is needed. One that a step has used up is not.
 
         Nor is one whose name has come out differently, as one with the time does.
         """
         return self._prepared.get(path, not (self._own_folder and path.startswith(self._own_folder + os.sep)))
-
-    def _make_folder(self, path: Any, *arguments: Any, **options: Any) -> None:
-        """Let the job make its folder again. Other jobs may use it by now, so it cannot be set aside."""
-        is_own = (real := os.path.realpath(os.fsdecode(path))) in self._exclusive
-        self._exclusive.discard(real)
-        try:
-            self._mkdir(path, *arguments, **options)
-        except FileExistsError:
-            if not (is_own and is_folder(real)):
-                raise

@@ -114,12 +114,15 @@ class StepLogger:
             self._forget(path)
 
     def renaming(self, source: str, target: str) -> None:
+        status = status_of(source)
+        if not os.path.lexists(source):  # Another rank has been quicker.
+            return
         if os.path.lexists(target):
             self.changing(target)
         elif self._learns("whole", target):
             self._add("created", target)
         if is_folder(source) or not self._knows("whole", source):
-            self._add("moved", source, target)
+            self._add("moved", source, target, status)
             self._forget(source)
             self._forget(target)
         for folder in list(self._known) if is_folder(source) else ():

@@ -34,6 +34,7 @@ class UndoLog:
         self._records: list[Change] = []
         self._pending: dict[int, Change] = {}  # The changes that have not been undone, by their number.
         self._first_times: dict[str, list[int]] = {}
+        self._moves: dict[str, int] = {}  # By path, if its last change was to be renamed.
         self._repeated: dict[str, str] = {}  # The kind of the first change of repeated code, by path.
 
     def add(self, change: Change) -> None:
@@ -186,6 +187,7 @@ class UndoLog:
             if record.kind == "replaced" and record.backup:
                 record = record._replace(backup=str(self.path.parent / record.backup))
             pending[number] = record
+            self._merge_moves(number, record)
             if record.by == FIRST_TIME:
                 self._first_times.setdefault(record.path, []).append(number)
             if record.point == REPEATING and record.kind in ("renamed", "new", "created"):
@@ -197,6 +199,15 @@ class UndoLog:
                     for path, kind in self._repeated.items()
                     if not (path + os.sep).startswith(inside)
                 }
+
+    def _merge_moves(self, number: int, record: Change) -> None:
+        """Several ranks may log that they are about to rename one file, but only one can do it."""
+        last = self._moves.pop(record.path, -1) if record.kind != "read" else -1
+        if record.kind == "moved":
+            if record.status and last in self._pending and self._pending[last][:5] == record[:5]:
+                del self._pending[last]
+            self._moves.pop(record.backup, None)
+            self._moves[record.path] = number
 
     def _has(self, kind: str, by: str) -> bool:
         self._read_on()

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import hcrt
 from hcrt.schedule.records import Checkpointed
 from tests.helpers.cubes import by_value, until, world
-from tests.helpers.moves import TIMEOUT, await_file
+from tests.helpers.moves import TIMEOUT, await_file, counting
 from tests.helpers.program import Shell, finish
 
 by_value(__name__)
@@ -155,3 +156,49 @@ def test_no_rank_changes_a_file_before_all_have_checked_theirs(stage):
     until(lambda: any(saved.step for saved in stage.events(resumed, Checkpointed)))
     stage.touch("die")
     assert resumed.rank_results(TIMEOUT) == [True, True]
+
+
+def test_ranks_that_race_to_rename_a_file_before_the_loop_do_not_lose_it(stage):
+    names = [f"table-{number}" for number in range(200)]
+
+    def job():
+        for name in names:
+            world().Barrier()
+            with suppress(FileNotFoundError):
+                os.rename(name, f"{name}.bak")
+        world().Barrier()
+        for name in names[hcrt.here().rank :: 2]:
+            Path(name).write_text("new")
+        counting(".")
+
+    for name in names:
+        (stage.folder / name).write_text("old")
+    moved = stage.submit(2, job, cwd=stage.folder)
+    stage.await_movable(moved)
+    for _ in range(3):
+        stage.cube.migrate(moved)
+    stage.end(moved)
+    assert {path.name: path.read_text() for path in stage.folder.glob("table-*")} == {
+        **dict.fromkeys(names, "new"),
+        **{f"{name}.bak": "old" for name in names},
+    }
+
+
+def test_ranks_that_update_one_file_before_the_loop_all_find_it(stage):
+    names = [f"table-{number}" for number in range(200)]
+
+    def job():
+        for name in names:
+            world().Barrier()
+            with open(name, "r+") as file:
+                assert file.read() == name
+        counting(".")
+
+    for name in names:
+        (stage.folder / name).write_text(name)
+    moved = stage.submit(2, job, cwd=stage.folder)
+    stage.await_movable(moved)
+    for _ in range(3):
+        stage.cube.migrate(moved)
+    stage.end(moved)
+    assert [(stage.folder / name).read_text() for name in names] == names

@@ -122,12 +122,26 @@ def test_all_that_repeated_code_does_is_undone(run, seed):
     act_at_random(first, draws)
     before, second = tree(), Job(run)
     log = second.activity._log
-    second.activity.stand_ins = StandIns(log, {}, set(), set(), os.getcwd())
+    second.activity.begin_repeats(StandIns(log, {}, set(), set(), os.getcwd()))
     try:
         act_at_random(second, draws)
     finally:
         second.activity.end_repeats()
     log.undo_repeats("the test")
+    assert tree() == before
+
+
+@pytest.mark.parametrize("before", [{"a": b"new"}, {"a": b"new", "b": b"old"}])
+def test_a_renaming_that_two_ranks_set_out_to_do_is_taken_back_once(run, before):
+    for name, content in before.items():
+        Path(name).write_bytes(content)
+    ranks = Job(run), Job(run)
+    for rank in ranks:
+        rank.checkpoint(10)
+    for rank in ranks:
+        rank.activity.renaming(os.path.abspath("a"), os.path.abspath("b"))
+    os.rename("a", "b")
+    ranks[0].go_back(10)
     assert tree() == before
 
 
