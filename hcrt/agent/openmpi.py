@@ -48,7 +48,8 @@ def world_variables(machines: Sequence[int], rank: int, folder: str) -> dict[str
 def tuning(env: Mapping[str, str], one_machine: bool, oversubscribed: bool, uses_mpi: bool) -> dict[str, str]:
     """Return the settings that suit a world, less those that the user has made in `env` or in a file."""
     chosen = {*env, *_set_in_files(env)}
-    settings: dict[str, str] = {}
+    # Open MPI would only try that kind, with a file in /dev/shm that stays if the rank is killed meanwhile.
+    settings = {"OMPI_MCA_shmem": "^posix"}
     # A GPU job needs its MPI's own choice of transports, and those only work as a set.
     if one_machine and chosen.isdisjoint(_TRANSPORT_CHOICES) and not env.get("CUDA_VISIBLE_DEVICES"):
         settings |= OPEN_MPI_TRANSPORTS | (OPEN_MPI_SHORTCUTS if uses_mpi else {})

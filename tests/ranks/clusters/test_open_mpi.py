@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -101,6 +102,16 @@ def test_a_killed_job_leaves_no_file_and_no_server(cube, endings):
     until(lambda: len(list(Path(folder).glob("*_segment.*"))) == 3)
     job.kill()
     until(lambda: not files())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_no_rank_tries_the_shared_memory_whose_file_a_kill_would_leave(cube, ring, ranks):
+    def tried(**env):
+        job = cube.options(ranks=ranks, env={"OMPI_MCA_shmem_base_verbose": "5", **env}).run([ring])
+        return set(re.findall(r"Querying component \(run-time\) \[(\w+)]", job.result().stderr))
+
+    assert tried() == {"mmap", "sysv"}
+    assert tried(OMPI_MCA_shmem="posix") == {"posix"}
 
 
 def test_the_users_settings_win_and_a_gpu_job_keeps_the_defaults(cube, tmp_path):
