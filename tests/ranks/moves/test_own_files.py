@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -159,29 +160,32 @@ def test_no_rank_changes_a_file_before_all_have_checked_theirs(stage):
 
 
 def test_ranks_that_race_to_rename_a_file_before_the_loop_do_not_lose_it(stage):
-    names = [f"table-{number}" for number in range(200)]
+    def step(_, i):
+        time.sleep(0.005) if i else Path("table").write_text("new")
 
     def job():
-        for name in names:
-            world().Barrier()
-            with suppress(FileNotFoundError):
-                os.rename(name, f"{name}.bak")
-        world().Barrier()
-        for name in names[hcrt.here().rank :: 2]:
-            Path(name).write_text("new")
-        counting(".")
+        backup = world().bcast(f"table.{time.time_ns()}")
+        is_due = [True]
 
-    for name in names:
-        (stage.folder / name).write_text("old")
+        def overtaken(event, arguments):  # This hook runs between hcrt's and the renaming.
+            if is_due and event == "os.rename" and arguments[0] == "table":
+                is_due.clear()
+                world().Barrier()
+                time.sleep(0.1)
+
+        sys.addaudithook(overtaken) if hcrt.here().rank == 0 else world().Barrier()
+        with suppress(FileNotFoundError):
+            os.rename("table", backup)
+        world().Barrier()
+        Path("table").write_text("heading")
+        hcrt.iterate(step, None, until=lambda _: world().bcast(os.path.exists("end")))
+
+    (stage.folder / "table").write_text("old")
     moved = stage.submit(2, job, cwd=stage.folder)
     stage.await_movable(moved)
-    for _ in range(3):
-        stage.cube.migrate(moved)
+    stage.cube.migrate(moved)
     stage.end(moved)
-    assert {path.name: path.read_text() for path in stage.folder.glob("table-*")} == {
-        **dict.fromkeys(names, "new"),
-        **{f"{name}.bak": "old" for name in names},
-    }
+    assert [path.read_text() for path in sorted(stage.folder.glob("table*"))] == ["new", "old"]
 
 
 def test_ranks_that_update_one_file_before_the_loop_all_find_it(stage):
