@@ -186,6 +186,38 @@ def clock_and_chance():
     return found == expected, unused_in_steps == weights.sum() + began, kept, own
 
 
+def values_in_the_expression():
+    def draws(seed):
+        rng = np.random.default_rng(seed)
+        return loop(lambda drawn, _: [*drawn, rng.random()], list)
+
+    def experiment():
+        seed = time.time_ns()
+        return {"seed": seed, "mean": np.float64(seed % 1000) * np.ones(2) + np.mean(draws(seed))}
+
+    pid, attempt, began, found = os.getpid(), hcrt.here().attempt, time.time_ns(), experiment()
+    mean = found["seed"] % 1000 + np.random.default_rng(found["seed"]).random(STEPS).mean()
+    own = (pid, attempt) == (os.getpid(), hcrt.here().attempt)
+    return found["mean"].tolist() == [mean, mean], began <= found["seed"], own
+
+
+def deleted_variables():
+    global warming_up
+    warming_up = guess = True
+
+    class Solver:
+        damping = 0.5
+
+    def step(seen, i):
+        global warming_up
+        nonlocal guess
+        if i == 1:
+            del warming_up, guess, Solver.damping
+        return [*seen, ("warming_up" in globals(), "guess" in locals(), hasattr(Solver, "damping"))]
+
+    return loop(step, list)
+
+
 def changing_input():
     """The test's input is changed here, as someone else might change it while the job runs."""
     if not os.path.exists("input"):

@@ -85,6 +85,11 @@ class Loader(pickle.Unpickler):
             variable.set(value)
         return True
 
+    def _do_delete(self, holder: object, name: str) -> bool:
+        if (variable := Variable(holder, name)).get() is not UNBOUND:
+            variable.delete()
+        return True
+
     def _do_unchanged(self) -> object:
         return UNBOUND
 

@@ -136,9 +136,8 @@ class LoopRecorder:
             libraries = {"settings": self._process.settings(), "packages": self._packages.changes()}
             libraries["attributes"] = self._process.attributes(self._survey.code_names)
             roots = self._roots(loop, state) | libraries
-            record, saved = file.add(
-                self._survey, roots, [*self._survey.program.frames, *process.output_variables()]
-            )
+            others = [*self._survey.program.frames, *self._survey.operands, *process.output_variables()]
+            record, saved = file.add(self._survey, roots, others)
             files = self._files.save(saved.read, saved.mapped, not heading.is_move)
             records, is_aware = [*self._records, record], self._survey.program.asks_if_resumed()
             file.finish(heading._replace(records=records, files=files, python=PYTHON, is_aware=is_aware))

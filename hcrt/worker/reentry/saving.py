@@ -138,6 +138,10 @@ class _Saver(pickles.Pickler):
             self._members = [member for member in self._members if not self._is_named(member)]
         self._check_names()
         self.strict = False
+        for variable in self._survey.deleted():
+            self.variable = holder, name = variable
+            if (id(holder), name) not in self._seen:
+                self.dump(_Call("delete", self._holder(holder), name))
         self._due.extend(self._members)
         for other in others:
             if isinstance(other, FrameType | FunctionType):

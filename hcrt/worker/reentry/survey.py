@@ -44,8 +44,13 @@ class Survey:
         self.code_names: set[str] = set()  # Those that the job's own functions use.
         self._names: dict[int, tuple[str, type, object]] = {}
         self._atoms: dict[tuple[int, str], object] = {}
+        self._bound: list[Variable] = []
         self._walk([*roots.items(), *((f"call {n}", frame) for n, frame in enumerate(program.frames))])
         self._walk(last.items())
+        self.operands = program.operands()
+        for operand in self.operands:
+            call = f"call {program.frames.index(operand.holder)}"
+            self._walk((f"{call}/{label}", value) for label, value in self._way_from(operand))
         if not keep:
             self.found = {}
 
@@ -71,6 +76,9 @@ class Survey:
 
     def is_unchanged(self, variable: Variable, value: object) -> bool:
         return self._atoms.get((id(variable.holder), variable.name), UNBOUND) is value
+
+    def deleted(self) -> list[Variable]:
+        return [variable for variable in self._bound if variable.get() is UNBOUND]
 
     def _add(self, name: str, item: Any) -> None:
         kind = type(item)
@@ -119,11 +127,17 @@ class Survey:
         for variable in self.program.variables(item):
             if id(variable.holder) not in self._names:
                 self._add(f"{name}/holder of {variable.name}", variable.holder)
-            value = variable.get()
-            if type(value) in kinds.ATOMS and sys.getsizeof(value) < 1000:
-                self._atoms[id(variable.holder), variable.name] = value
-            elif value is not UNBOUND:
-                yield variable.name, value
+            yield from self._way_from(variable)
+
+    def _way_from(self, variable: Variable) -> _Ways:
+        if (value := variable.get()) is UNBOUND:
+            return
+        if isinstance(variable.holder, dict | type | CellType):  # A step can reach no other to delete it.
+            self._bound.append(variable)
+        if type(value) in kinds.ATOMS and sys.getsizeof(value) < 1000:
+            self._atoms[id(variable.holder), variable.name] = value
+        else:
+            yield variable.name, value
 
     def _members_of(self, item: Any) -> Iterator[tuple[object, object]]:
         if isinstance(item, dict | list | tuple | deque | set | frozenset):

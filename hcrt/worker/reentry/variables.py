@@ -11,11 +11,13 @@ from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from hcrt.wire.installed import HCRT, is_installed
-from hcrt.worker.reentry import kinds, memos
+from hcrt.worker.here import here
+from hcrt.worker.reentry import kinds, memos, stacks
 from hcrt.worker.sources import names_in
 
 UNBOUND = object()
 MEMO = "its cached results"  # The name of that variable of a `functools.cache`.
+OPERAND = "operand "  # With its place on the stack, the name of a value that waits for a call to return.
 
 _PLACE_FIELDS = frozenset({"resumed", "attempt", "node", "nodes"})  # Those of `here()` that change.
 
@@ -28,6 +30,8 @@ class Variable(NamedTuple):
 
     def get(self) -> Any:
         holder, name = self
+        if isinstance(holder, FrameType) and name.startswith(OPERAND):
+            return stacks.operands(holder).get(int(name.removeprefix(OPERAND)), UNBOUND)
         if isinstance(holder, FrameType):
             with _locals_of(holder) as values:
                 return values.get(name, UNBOUND)
@@ -41,7 +45,9 @@ class Variable(NamedTuple):
 
     def set(self, value: Any) -> None:
         holder, name = self
-        if isinstance(holder, FrameType):
+        if isinstance(holder, FrameType) and name.startswith(OPERAND):
+            stacks.replace(holder, int(name.removeprefix(OPERAND)), value)
+        elif isinstance(holder, FrameType):
             with _locals_of(holder) as values:
                 values[name] = value
                 if sys.version_info < (3, 13):
@@ -54,6 +60,13 @@ class Variable(NamedTuple):
             memos.refill(holder, value)
         else:
             setattr(holder, name, value)
+
+    def delete(self) -> None:
+        holder, name = self
+        if isinstance(holder, dict):
+            del holder[name]
+        else:
+            delattr(holder, "cell_contents" if isinstance(holder, CellType) else name)
 
 
 def _is_of_function(frame: FrameType) -> bool:
@@ -122,6 +135,16 @@ class OwnCode:
                 if is_data or (isinstance(value, FunctionType) and not name.startswith("__annotate")):
                     yield Variable(item, name)
 
+    def operands(self) -> list[Variable]:
+        """Return what waits in the expressions that lead to the loop, but for answers of `hcrt.here()`."""
+        place = [getattr(here(), field) for frame in self.frames for field in _asked_of_place(frame)]
+        return [
+            Variable(frame, f"{OPERAND}{number}")
+            for frame in self.frames
+            for number, value in stacks.operands(frame).items()
+            if not any(type(value) is type(answer) and value == answer for answer in place)
+        ]
+
     def imports(self, function: FunctionType) -> list[ModuleType]:
         """Return the job's own modules that a function may import as it runs."""
         modules = map(sys.modules.get, names_in(function.__code__)) if self.owns(function) else ()
@@ -133,12 +156,22 @@ class OwnCode:
 
     def asks_if_resumed(self) -> bool:
         """Return whether a call that leads to the loop has looked at `hcrt.here().resumed` on the way."""
-        return any(
-            item.opname == "LOAD_ATTR" and item.argval == "resumed" and item.offset < frame.f_lasti
-            for frame in self.frames
-            if "resumed" in frame.f_code.co_names
-            for item in dis.get_instructions(frame.f_code)
-        )
+        return any("resumed" in _asked_of_place(frame) for frame in self.frames)
+
+
+def _asked_of_place(frame: FrameType) -> set[str]:
+    """Return the fields of `here()` that a call may have looked at so far."""
+    return {name for offset, name in _place_lookups(frame.f_code) if offset < frame.f_lasti}
+
+
+@functools.lru_cache(64)
+def _place_lookups(code: CodeType) -> list[tuple[int, str]]:
+    instructions = () if _PLACE_FIELDS.isdisjoint(code.co_names) else dis.get_instructions(code)
+    return [
+        (it.offset, it.argval)
+        for it in instructions
+        if it.opname == "LOAD_ATTR" and it.argval in _PLACE_FIELDS
+    ]
 
 
 @functools.lru_cache(64)

@@ -31,6 +31,8 @@ CARRIED = [
     "objects",
     "sets_in_their_order",
     "clock_and_chance",
+    "values_in_the_expression",
+    "deleted_variables",
     "changing_input",
     "scientific_libraries",
     "mapped_files",
