@@ -11,6 +11,7 @@ import functools
 import itertools
 import sys
 import sysconfig
+from collections.abc import Iterator
 from types import CellType, CodeType, FrameType
 
 _IS_KNOWN = sys.version_info < (3, 15) and not sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -27,7 +28,7 @@ def operands(frame: FrameType) -> dict[int, object]:
         word = _slot(frame, place).value
         if word > _UNCOUNTED and not word & _NUMBER:
             found[place] = ctypes.cast(word & ~_UNCOUNTED, ctypes.py_object).value
-    return {place: value for place, value in found.items() if _is_data(value)}
+    return {place: value for place, value in found.items() if _is_data(value, found.get(place - 1))}
 
 
 def replace(frame: FrameType, place: int, value: object) -> None:
@@ -71,10 +72,10 @@ def _waiting(code: CodeType, offset: int) -> int:
     return depths(code)[after.offset] - 1 if after else 0  # All but the call's result.
 
 
-def _is_data(value: object) -> bool:
+def _is_data(value: object, below: object) -> bool:
     """The rest is about to be called, or belongs to a `for`, `with` or `except` block or a comprehension."""
-    is_of_block = any(hasattr(type(value), method) for method in ("__next__", "__exit__"))
-    return not (callable(value) or is_of_block or isinstance(value, BaseException | CellType))
+    is_of_with = below is not None and below is getattr(type(value), "__exit__", None)
+    return not (callable(value) or is_of_with or isinstance(value, Iterator | BaseException | CellType))
 
 
 def _slot(frame: FrameType, place: int) -> ctypes.c_size_t:

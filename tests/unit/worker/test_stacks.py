@@ -5,6 +5,7 @@ import inspect
 import sys
 import tarfile
 import weakref
+from pathlib import Path
 from types import CodeType
 
 import pytest
@@ -35,10 +36,10 @@ def test_the_stack_is_never_deeper_than_the_compiler_has_allowed(module):
 
 
 def test_only_what_waits_for_the_call_is_an_operand():
-    first, second, more = 1.5, "b", {"key": 3}
+    first, second, more = 1.5, Path("b"), {"key": 3}
     assert waiting(first) == []
     assert (first, second, waiting(7, key=8))[-1] == [first, second]
-    assert dict(first=first * 2, rest=waiting(*second, **more))["rest"] == [3.0]  # noqa: C408
+    assert dict(first=first * 2, rest=waiting(*second.parts, **more))["rest"] == [3.0]  # noqa: C408
     assert (lambda: [first, waiting()])()[-1] == [first]
     assert next((second, waiting()) for _ in range(1))[-1] == [second]
     namespace = {"waiting": waiting}
