@@ -38,6 +38,8 @@ from pathlib import Path
 import numpy as np
 
 import hcrt
+from hcrt.wire.control import NEVER
+from hcrt.wire.page import HOLD_AT
 
 STEPS, SAVED_AT, KILLED_AT = 12, 5, 9
 SIGNS = {"move", "crash", "stop", "waiting"}  # The files through which tests and jobs talk.
@@ -52,7 +54,7 @@ def pause(i):
     node = sys.modules["hcrt.worker.link"].current
     if i == SAVED_AT - 1:
         Path("waiting").touch()
-        while not node.pending():
+        while not (node.pending() and node.page[HOLD_AT] != NEVER):  # The node sets the page second.
             time.sleep(0.002)
     if i == KILLED_AT and os.path.exists("crash"):
         while os.path.exists("waiting"):  # The test removes it once the checkpoint is written or declined.
