@@ -3,7 +3,7 @@
 import logging
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from math import inf
 from pathlib import Path
@@ -391,13 +391,7 @@ class Host:
         while may_start and (planned := self._scheduler.plan(time.time())):
             for command in planned:
                 if isinstance(command, Start):
-                    grant, job = command.grant, self._run_state.jobs[command.grant.jobs[0]]
-                    if grant.jobs[-1] > self._journalled:  # A later host would not know whose work it was.
-                        self._recorder.when_written(partial(self._start, grant, job))
-                    elif self._recorder.has_checkpoint(job):
-                        self._recorder.read_checkpoint(job.id, partial(self._start, grant, job))
-                    else:
-                        self._start(grant, job)
+                    self._prepare(command.grant)
                 else:
                     self._step(command)
         if self._scheduler.has_given_up:
@@ -410,6 +404,22 @@ class Host:
         self._requests.flush(self._recorder.when_written)
         if self._receipts.is_due:
             self._receipts.issue()
+
+    def _prepare(self, grant: Grant) -> None:
+        """Start a grant once the disk has, and has given, what its jobs need."""
+        jobs, recorder = self._run_state.jobs, self._recorder
+        job = jobs[grant.jobs[0]]
+        start: Callable[..., None] = partial(self._start, grant, job)
+        if recorder.has_checkpoint(job):
+            start = partial(recorder.read_checkpoint, job.id, start)
+        # A later host must know whose work this is, and a job may read the results of those that it follows.
+        is_new = grant.jobs[-1] > self._journalled
+        if is_new or any(jobs[each].options.after or jobs[each].options.after_any for each in grant.jobs):
+            self._record()
+            recorder.when_written(start)
+            recorder.flush()
+        else:
+            start()
 
     def _start(self, grant: Grant, job: JobEntry, checkpoint: WholeCheckpoint = _NO_CHECKPOINT) -> None:
         if (

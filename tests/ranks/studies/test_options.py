@@ -90,6 +90,17 @@ def test_named_results_are_kept_and_any_job_has_a_future(cube, tmp_path):
             other.job("nothing")
 
 
+def test_a_job_finds_the_kept_result_of_one_that_has_only_just_ended(tmp_path):
+    with hcrt.Cube(1, dir=tmp_path / "run") as cube:
+        for name in "abc":
+            gate = cube.options(cwd=tmp_path).run(["sh", "-c", f"until test -e {name}; do sleep 0.01; done"])
+            slow_to_write = cube.options(name=name, after=gate).submit(bytes, 30 << 20)
+            reader = cube.options(after=slow_to_write).submit(lambda dir: list(hcrt.results(dir)), cube.dir)
+            cube.jobs()  # The host has all three.
+            (tmp_path / name).touch()
+            assert reader.result()[-1:] == [name]
+
+
 SCRIPT = """
 import os
 STATE = {}
