@@ -32,6 +32,7 @@ from hcrt.schedule.scheduler import Scheduler
 from hcrt.schedule.state import JobEntry
 from hcrt.store import logs
 from hcrt.store.checkpoints import WholeCheckpoint
+from hcrt.store.results import has_result
 from hcrt.wire.agent import READY, Generation, Leave, RankDown, Resized, Silent, Verdict
 from hcrt.wire.blob import Blob
 from hcrt.wire.budget import Budget
@@ -149,6 +150,7 @@ class Host:
         self._receipts = Receipts(loop, life, recorder, self._requests.listener, self._send)
         self._log_lines = cache(lambda job: logs.count_lines(recorder.rundir.log(job)))
         self._silent: list[str] = []  # The machines that the agent has last been told of.
+        self._unwritten_results: set[int] = set()  # The jobs whose kept result no reader can find yet.
         self._timer: Timer | None = None
         self._wake_at: tuple[float, float | None] = inf, None  # For the state machine, and for planning.
         if succession:
@@ -412,10 +414,11 @@ class Host:
         start: Callable[..., None] = partial(self._start, grant, job)
         if recorder.has_checkpoint(job):
             start = partial(recorder.read_checkpoint, job.id, start)
-        # A later host must know whose work this is, and a job may read the results of those that it follows.
-        is_new = grant.jobs[-1] > self._journalled
-        if is_new or any(jobs[each].options.after or jobs[each].options.after_any for each in grant.jobs):
+        follows = any(jobs[each].options.after or jobs[each].options.after_any for each in grant.jobs)
+        if follows:
             self._record()
+        # A later host must know whose work this is, and a job may read the results of those that it follows.
+        if grant.jobs[-1] > self._journalled or (follows and self._unwritten_results):
             recorder.when_written(start)
             recorder.flush()
         else:
@@ -460,6 +463,9 @@ class Host:
             for record in records:
                 if type(record) is Ended:
                     self._requests.announce_end(record)
+                    if has_result(self._run_state.jobs[record.id]):
+                        self._unwritten_results.add(record.id)
+                        recorder.when_written(partial(self._unwritten_results.discard, record.id))
                     if record.state in _NO_RESUMING:
                         recorder.discard_checkpoints(record.id)
                     if self._files.copies:
