@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hcrt.ranks.folder_meeting import FolderMeeting
 from hcrt.ranks.meeting import Meeting, PmiMeeting
+from hcrt.wire import system
 
 # Together they tell one launch from any other, and are the same on all its machines.
 _OPEN_MPI_LAUNCH = ("PMIX_NAMESPACE", "OMPI_MCA_orte_hnp_uri")
@@ -44,8 +45,7 @@ def is_alone() -> bool:
         return True
     if "SLURM_PTY_PORT" not in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
         return False
-    with open("/proc/self/stat", "rb") as stat:
-        terminal = stat.read().rpartition(b")")[2].split()[4]
+    terminal = system.process_status(os.getpid())[1][4]
     return terminal != b"0"  # The ranks of a launch that was typed there have none.
 
 
@@ -53,13 +53,12 @@ def open_meeting(keep: Iterable[int]) -> Meeting:
     """Join the launcher's processes, if there is one, and close the descriptors that it has left open."""
     place = launcher_place()
     keep = {*keep, *(place.pmi if place else ())}
-    for fd in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2}:
-        with contextlib.suppress(OSError):  # One was the listing's own.
-            os.set_inheritable(fd, False)
-            if fd not in keep:
-                if place and place.on_one_machine:
-                    _confine(fd)
-                os.close(fd)
+    for fd in system.open_descriptors() - {0, 1, 2}:
+        os.set_inheritable(fd, False)
+        if fd not in keep:
+            if place and place.on_one_machine:
+                _confine(fd)
+            os.close(fd)
     if place is None:
         return Meeting()
     if place.pmi:

@@ -33,6 +33,7 @@ PROGRAMS = [
     "installed_package",
     "rerun_in_a_clean_folder",
     "caches_and_views",
+    "deleted_variables",
 ]
 RARE = ["python_generator", "compressed", "database"]  # From each of these on, all saving is declined.
 INTERRUPTIONS = 8
