@@ -164,7 +164,8 @@ def test_ranks_that_race_to_rename_a_file_before_the_loop_do_not_lose_it(stage):
         time.sleep(0.005) if i else Path("table").write_text("new")
 
     def job():
-        backup = world().bcast(f"table.{time.time_ns()}")
+        # Both ranks meet here, so rank 1 opens no file while rank 0 has the undo log locked and waits.
+        backup = world().allgather(f"table.{time.time_ns()}")[0]
         is_due = [True]
 
         def overtaken(event, arguments):  # This hook runs between hcrt's and the renaming.
@@ -173,7 +174,7 @@ def test_ranks_that_race_to_rename_a_file_before_the_loop_do_not_lose_it(stage):
                 world().Barrier()
                 time.sleep(0.1)
 
-        sys.addaudithook(overtaken) if hcrt.here().rank == 0 else world().Barrier()
+        sys.addaudithook(overtaken) if world().rank == 0 else world().Barrier()
         with suppress(FileNotFoundError):
             os.rename("table", backup)
         world().Barrier()
