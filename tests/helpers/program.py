@@ -126,6 +126,7 @@ def until(condition):
 def all_ended(processes):
     def runs(process):
         with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
+            # A zombie's other threads may still be exiting, and hold its files and locks until then.
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
 
     return until(lambda: not any(map(runs, processes)))
