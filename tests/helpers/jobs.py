@@ -2,9 +2,7 @@
 
 import os
 import time
-from contextlib import contextmanager, suppress
-
-import psutil
+from contextlib import contextmanager
 
 from tests.helpers.cubes import by_value, running
 
@@ -41,9 +39,3 @@ def occupied(cube, gate, ranks=8):
     finally:
         gate.touch()
         blocker.result()
-
-
-def is_alive(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False

@@ -123,10 +123,13 @@ def until(condition):
     return outcome
 
 
-def all_ended(processes):
-    def runs(process):
-        with suppress(psutil.NoSuchProcess):
-            # A zombie's other threads may still be exiting, and hold its files and locks until then.
-            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        # A zombie's other threads may still be exiting, and hold its files and locks until then.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    return False
 
-    return until(lambda: not any(map(runs, processes)))
+
+def all_ended(processes):
+    return until(lambda: not any(is_alive(process.pid) for process in processes))

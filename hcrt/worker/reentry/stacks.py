@@ -10,11 +10,10 @@ import dis
 import functools
 import itertools
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import CellType, CodeType, FrameType
 
-_IS_KNOWN = sys.version_info < (3, 15) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+_IS_KNOWN = sys.version_info < (3, 15) and "t" not in sys.abiflags  # That marks a free-threaded build.
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _UNCOUNTED, _NUMBER = 1, 2  # From Python 3.14 on, these bits mark a reference that is borrowed, or is none.
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})

@@ -179,9 +179,8 @@ def _set_from_place(code: CodeType) -> frozenset[str]:
     if "here" not in code.co_names:
         return frozenset()
     instructions = [(item, item.positions and item.positions.lineno) for item in dis.get_instructions(code)]
-    lines = {
-        line for item, line in instructions if item.opname == "LOAD_ATTR" and item.argval in _PLACE_FIELDS
-    }
+    lookups = dict(_place_lookups(code))
+    lines = {line for item, line in instructions if item.offset in lookups}
     return frozenset(item.argval for item, line in instructions if line in lines and "STORE" in item.opname)
 
 

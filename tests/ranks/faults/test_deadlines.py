@@ -12,8 +12,8 @@ import hcrt
 from hcrt.host.lifecycle.core import TICK_PERIOD
 from tests.helpers.cubes import by_value, record, running
 from tests.helpers.faults import agent_of, doomed_cube, host_of
-from tests.helpers.jobs import await_file, is_alive
-from tests.helpers.program import TIMEOUT, until
+from tests.helpers.jobs import await_file
+from tests.helpers.program import TIMEOUT, is_alive, until
 
 by_value(__name__)
 

@@ -9,7 +9,7 @@ import pytest
 
 import hcrt
 from tests.helpers.cubes import by_value, until, world
-from tests.helpers.jobs import is_alive
+from tests.helpers.program import is_alive
 
 by_value(__name__)
 

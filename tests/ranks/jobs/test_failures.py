@@ -10,7 +10,8 @@ import pytest
 
 import hcrt
 from tests.helpers.cubes import by_value, record, running, until
-from tests.helpers.jobs import await_file, fail, is_alive, occupied, total, world
+from tests.helpers.jobs import await_file, fail, occupied, total, world
+from tests.helpers.program import is_alive
 
 by_value(__name__)
 
